@@ -1,0 +1,1 @@
+"""Optimizers and wrappers for 16-bit training."""

@@ -1,0 +1,1 @@
+"""Function transformations: trace, plan, apply, and the reports that read the plan."""
