@@ -1,0 +1,32 @@
+"""The named axes of `jax.shard_map` and `jax.vmap`, and how values vary along them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+
+Axes = tuple[Hashable, ...]
+
+
+def as_axes(axis_name: Any) -> Axes:
+    """None, one name or several names, as a tuple."""
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+
+
+def varying_axes(x: jax.Array) -> frozenset[Hashable]:
+    """The axes of an enclosing `shard_map` along which JAX knows that `x` may differ."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def untracked_axes(axes: Axes) -> frozenset[Hashable]:
+    """Those of `axes` on which types do not say what varies: vmap, or `check_vma=False`."""
+    try:
+        return frozenset(axis for axis in axes if not varying_axes(lax.axis_index(axis)))
+    except NameError as error:
+        raise ValueError(
+            f"axis_name has {axes!r}, but no enclosing jax.shard_map or jax.vmap binds every "
+            "one of them. Under jax.jit alone, sharded arrays need no axis_name."
+        ) from error
