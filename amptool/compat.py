@@ -1,6 +1,178 @@
 """Every difference between JAX versions, and every use of what JAX leaves undocumented."""
 
+import contextlib
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import jax
+from jax import lax
+from jax.extend import core, source_info_util
 
 # Before this version, Mosaic GPU kernels take no refs and have no public interpreter.
 HAS_MOSAIC_KERNELS = jax.__version_info__ >= (0, 11, 2)
+
+# A jaxpr with its constants. From 0.11 on, every jaxpr is one.
+Program = Any
+Equation = core.JaxprEqn
+
+
+class Construct(enum.Enum):
+    """The higher-order primitives that amptool looks inside."""
+
+    CALL = enum.auto()
+    JIT = enum.auto()
+    REMAT = enum.auto()
+    CUSTOM_JVP = enum.auto()
+    CUSTOM_VJP = enum.auto()
+    SCAN = enum.auto()
+    WHILE = enum.auto()
+    COND = enum.auto()
+    SHARD_MAP = enum.auto()
+
+
+# Primitive name -> its construct, and the parameters that hold its programs.
+_PRIMITIVES = {
+    "jit": (Construct.JIT, ("jaxpr",)),
+    "closed_call": (Construct.CALL, ("call_jaxpr",)),
+    "eval_jaxpr": (Construct.CALL, ("call_jaxpr",)),
+    "remat2": (Construct.REMAT, ("jaxpr",)),
+    "custom_jvp_call": (Construct.CUSTOM_JVP, ("call_jaxpr",)),
+    "custom_vjp_call": (Construct.CUSTOM_VJP, ("call_jaxpr",)),
+    "scan": (Construct.SCAN, ("jaxpr",)),
+    "while": (Construct.WHILE, ("cond_jaxpr", "body_jaxpr")),
+    "cond": (Construct.COND, ("branches",)),
+    "shard_map": (Construct.SHARD_MAP, ("jaxpr",)),
+}
+# "Hi" primitives share one primitive name, and differ by the class of their `_prim`.
+_HI_PRIMITIVES = {
+    "CustomRoot": Construct.CUSTOM_JVP,
+    "CustomJVPTraced": Construct.CUSTOM_JVP,
+    "CustomVJPTraced": Construct.CUSTOM_VJP,
+    "RematTraced": Construct.REMAT,
+    "_RootLinearMap": Construct.CALL,
+    "Einsum": Construct.CALL,
+}
+HIGHER_ORDER = frozenset(_PRIMITIVES)
+
+
+def construct_of(eqn: Equation) -> Construct | None:
+    if eqn.primitive.name in _PRIMITIVES:
+        return _PRIMITIVES[eqn.primitive.name][0]
+    if "_prim" in eqn.params and eqn.primitive.name == "call_hi_primitive":
+        return _HI_PRIMITIVES.get(type(eqn.params["_prim"]).__name__)
+    return None
+
+
+def programs_of(eqn: Equation) -> list[Program]:
+    """The programs inside an equation that has a construct."""
+    if eqn.primitive.name == "cond":
+        return list(eqn.params["branches"])
+    if eqn.primitive.name in _PRIMITIVES:
+        return [eqn.params[key] for key in _PRIMITIVES[eqn.primitive.name][1]]
+    prim = eqn.params["_prim"]
+    if construct_of(eqn) is Construct.REMAT:
+        return [prim.jaxpr]
+
+    def expand(*args: Any) -> list[Any]:
+        outputs: list[Any] = prim.out_tree.flatten_up_to(prim.expand(*prim.in_tree.unflatten(args)))
+        return outputs
+
+    with eqn.ctx.manager:
+        return [jax.make_jaxpr(expand)(*(v.aval for v in eqn.invars))]
+
+
+def inner_jaxprs(eqn: Equation) -> list[core.Jaxpr]:
+    """The jaxprs inside any equation, known or not."""
+    if construct_of(eqn):
+        return [jaxpr_of(program) for program in programs_of(eqn)]
+    params = dict(getattr(eqn.params.get("_prim"), "params", eqn.params))
+    # These are the combining functions of reductions and scatters, not code of the user's.
+    for key in ("update_jaxpr", "select_jaxpr", "scatter_jaxpr"):
+        params.pop(key, None)
+    return [jaxpr_of(program) for program in core.jaxprs_in_params(params)]
+
+
+def jaxpr_of(program: Program) -> core.Jaxpr:
+    jaxpr: core.Jaxpr = getattr(program, "jaxpr", program)
+    return jaxpr
+
+
+def consts_of(program: Program) -> Sequence[Any]:
+    return getattr(program, "consts", ())
+
+
+def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
+    """Applies the equation's primitive to `args`, with some of its parameters changed."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    outputs = eqn.primitive.bind(*args, **params)
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def bind_programs(eqn: Equation, args: Sequence[Any], programs: Sequence[Program]) -> list[Any]:
+    """Applies a jit, remat or control-flow equation with other programs inside it."""
+    if eqn.primitive.name == "cond":
+        return bind(eqn, args, branches=tuple(programs))
+    if eqn.primitive.name == "remat2":  # Its body is an open jaxpr in 0.10.
+        return bind(eqn, args, jaxpr=jaxpr_of(programs[0]))
+    if "_prim" in eqn.params:
+        prim = eqn.params["_prim"]
+        body = core.jaxpr_as_fun(programs[0])
+        return list(jax.checkpoint(body, policy=prim.policy, prevent_cse=prim.prevent_cse)(*args))
+    return bind(eqn, args, **dict(zip(_PRIMITIVES[eqn.primitive.name][1], programs, strict=True)))
+
+
+def shard_map_like(eqn: Equation, body: Any) -> Any:
+    """`body`, mapped over the mesh just as a shard_map equation maps its own."""
+    params = eqn.params
+    return jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+
+
+def scan_counts(eqn: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def convert(x: Any, dtype: Any, weak_type: bool = False) -> Any:
+    """A cast that can also set the weak type."""
+    return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=weak_type, sharding=None)
+
+
+@contextlib.contextmanager
+def context_of(eqn: Equation) -> Iterator[None]:
+    """Gives what is traced inside it the equation's source line, names and mesh."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        with eqn.ctx.manager:
+            yield
+
+
+def scopes_of(eqn: Equation) -> list[str]:
+    """The `jax.named_scope`s around an equation, within its own jaxpr."""
+    return [s.name for s in eqn.source_info.name_stack.stack if type(s).__name__ == "Scope"]
+
+
+def metadata_of(eqn: Equation) -> dict[str, Any]:
+    return eqn.ctx.xla_metadata or {}
+
+
+def frames_of(eqn: Equation) -> Iterator[tuple[str, int]]:
+    """File and line of the calls that made an equation, innermost first, within its own jaxpr.
+
+    Frames further out belong to whichever call first traced a cached function.
+    """
+    traceback = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            return
+        yield frame.file_name, frame.line_num

@@ -1,0 +1,102 @@
+"""The backward planning passes: what lies ahead of each value."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .. import ops
+from .graph import LINK, Node, Value, upstream
+from .ranges import Ranges
+from .roles import Casting, Role
+
+_SCALING = ops.MOVES | {"mul", "div", "sub", "neg", "abs", "select_n", "convert_element_type", LINK}
+_SELECTING = ops.MOVES | ops.SELECTIONS | {"max", "min", "clamp", "select_n", "abs", "neg", LINK}
+
+
+class Demand(NamedTuple):
+    """What lies ahead of one value."""
+
+    onward: bool = False  # It reaches a white op,
+    direct: bool = False  # and does so with no black op on the way.
+    kept: bool = False  # It is returned or compared, so it may not be the result of narrowing.
+    steep: bool = False  # It leads into an op that magnifies its error,
+    summed: bool = False  # or is scaled or masked on its way into a sum or a power.
+
+
+RETURNED = Demand(kept=True)
+
+
+class Demands:
+    """The demand on each value of a graph."""
+
+    def __init__(
+        self,
+        castings: dict[Node, Casting],
+        ranges: Ranges,
+        outputs: list[tuple[Value, Demand]],
+    ) -> None:
+        self._castings, self._ranges = castings, ranges
+
+        def flow(field: str, seeds: list[Value], through: Callable[[Node], bool]) -> set[Value]:
+            return upstream([*seeds, *(y for y, d in outputs if getattr(d, field))], through)
+
+        white = [x for n, c in castings.items() if c.role is Role.WHITE for x in n.floats]
+        self.onward = flow("onward", white, lambda node: True)
+        self.direct = flow("direct", white, self._follows)
+        self.kept = flow("kept", self._read_exactly(), lambda node: node.op in _SELECTING)
+        self.steep = flow("steep", self._magnified(), self._passes_error_on)
+        self.summed = flow("summed", self._summed(), lambda node: node.op in _SCALING)
+
+    def __getitem__(self, value: Value) -> Demand:
+        return Demand(*(value in getattr(self, field) for field in Demand._fields))
+
+    def leads_in(self, node: Node) -> bool:
+        """Whether a node is on the way into sensitive arithmetic.
+
+        matmul -> mul scale -> add mask -> sub max -> exp
+                  yes          yes         yes
+        matmul -> add bias -> tanh -> sub target -> square
+                  no          no      yes
+        """
+        y = node.outputs[0]
+        return (y in self.steep and self._passes_error_on(node)) or (
+            y in self.summed and node.op in _SCALING
+        )
+
+    def _follows(self, node: Node) -> bool:
+        return self._castings[node].role in (Role.FOLLOW, Role.MOVE, Role.CAST, Role.LINK)
+
+    def _passes_error_on(self, node: Node) -> bool:
+        # A sum that goes on to a matmul by another way is the residual stream, or a bias.
+        if node.op == "add" and node.outputs[0] in self.direct:
+            return False
+        return self._follows(node) or node.op in ops.POWERS
+
+    def _read_exactly(self) -> list[Value]:
+        """Operands of comparisons and the like: `x == max(x)` fails if one side was rounded."""
+        return [
+            x
+            for node, casting in self._castings.items()
+            if casting.role is Role.FIXED or not all(y.traced for y in node.outputs)
+            for x in node.floats
+        ]
+
+    def _magnified(self) -> list[Value]:
+        seeds = []
+        for node, casting in self._castings.items():
+            if casting.role is Role.BLACK and node.op in ops.STEEP:
+                seeds += node.floats
+            elif node.op == "div" and casting.role is not Role.FIXED:
+                seeds.append(node.inputs[1])
+            elif node.op == "integer_pow" and node.eqn.params["y"] < 0:
+                seeds += node.floats
+        return seeds
+
+    def _summed(self) -> list[Value]:
+        return [
+            x
+            for node, casting in self._castings.items()
+            if casting.role is Role.BLACK
+            or node in self._ranges.sensitive
+            or (node.op in ("mul", "div") and any(self._ranges[x].wide for x in node.floats))
+            for x in node.floats
+        ]

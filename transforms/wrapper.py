@@ -1,0 +1,169 @@
+"""The front door: `autocast`, and the callable that it returns."""
+
+import functools
+import inspect
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import jax
+from flax import nnx
+
+from ..policy import Names, Policy, make_policy
+from . import advice, regions, walker
+from .plan import Plan, describe
+from .planner import Planner
+from .tracing import trace
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Autocast(Generic[P, R]):
+    """A function under `autocast`. It has the signature and docstring of `__wrapped__`."""
+
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, fn: Callable[P, R], policy: Policy, said: set[str]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.policy = policy
+        self._said = said  # The warnings given so far.
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with trace(self.__wrapped__, args, kwargs) as call:
+            block = self._plan(call.program).block()
+            with jax.named_scope(regions.AUTOCAST):
+                outputs = walker.run(call.program, block, call.inputs)
+            result: R = call.finish(outputs)
+        return result
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for a call with these arguments. Nothing runs, and no module is updated.
+
+        Arrays may be given as `jax.ShapeDtypeStruct`s.
+        """
+        with trace(self.__wrapped__, args, kwargs) as call:
+            return describe(self._plan(call.program))
+
+    def _plan(self, program: Any) -> Planner:
+        planner = Planner(program, self.policy)
+        for message in advice.warnings_for(planner):
+            if message not in self._said:
+                self._said.add(message)
+                warnings.warn(message, stacklevel=3)
+        return planner
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "Autocast[..., R]":
+        if instance is None or not inspect.isfunction(inspect.unwrap(self.__wrapped__)):
+            return self
+        return Autocast(types.MethodType(self.__wrapped__, instance), self.policy, self._said)
+
+    def __repr__(self) -> str:
+        return f"autocast({self.__wrapped__!r}, {self.policy.level!r}, '{self.policy.dtype}')"
+
+
+@nnx.register_data_type
+@jax.tree_util.register_pytree_with_keys_class
+class AutocastModule(Autocast[P, R]):
+    """A callable module under `autocast`.
+
+    It is a pytree around the module, so `jit`, `grad` and a parent module see its parameters.
+    Public attributes and methods, such as `eval`, are the module's own.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Policy]:
+        return [(jax.tree_util.GetAttrKey("__wrapped__"), self.__wrapped__)], self.policy
+
+    @classmethod
+    def tree_unflatten(cls, policy: Policy, children: Any) -> "AutocastModule[..., Any]":
+        return cls(children[0], policy, set())
+
+
+def wrap(fn: Callable[P, R], policy: Policy) -> Autocast[P, R]:
+    is_leaf = jax.tree_util.all_leaves([fn])
+    return (Autocast if is_leaf else AutocastModule)(fn, policy, set())
+
+
+@overload
+def autocast(
+    fn: Callable[P, R], level: str = ..., dtype: Any = ..., **options: Any
+) -> Autocast[P, R]: ...
+@overload
+def autocast(
+    fn: None = None, level: str = ..., dtype: Any = ..., **options: Any
+) -> Callable[[Callable[P, R]], Autocast[P, R]]: ...
+def autocast(  # type: ignore[misc]
+    fn: Any = None,
+    level: str = "O1",
+    dtype: Any = "bfloat16",
+    *,
+    custom_white_list: Names = (),
+    custom_black_list: Names = (),
+    use_promote: bool | None = None,
+    full_precision_scopes: Names = (),
+    rewrites: bool | Names = True,
+    device: Any = None,
+    fallback: bool = True,
+) -> Any:
+    """Runs a float32 function in mixed precision.
+
+    Matmuls and convolutions run in 16 bits, forward and backward. Softmax, norms, losses and
+    other sensitive arithmetic stay float32, and so do parameters and their gradients. The result
+    has `fn`'s signature, and its output tree, shapes and dtypes.
+
+    Array arguments are traced, as by `jax.jit`; all others stay Python values. Use it as a call
+    or a decorator, on functions, methods and callable modules.
+
+    Args:
+        fn: The function to transform.
+        level: How much else is 16-bit. "O0": nothing at all. "OD": no other arithmetic.
+            "O1": ops whose inputs all are. "O2": also the activations stored between layers.
+        dtype: "bfloat16", or "float16", which needs `with_loss_scale` for training.
+        custom_white_list: More ops to run in 16 bits, named as JAX names its primitives.
+        custom_black_list: More ops to run in float32. Level OD ignores both lists.
+        use_promote: Whether an op with mixed inputs runs in float32. By default it does at O1,
+            and not at O2.
+        full_precision_scopes: Glob patterns of `jax.named_scope` paths to keep in float32.
+        rewrites: Whether to replace subgraphs by faster equivalents, or which ones by name.
+        device: The device to plan for: a name, a `jax.Device` or a `Device`. By default, JAX's
+            default back end.
+        fallback: Whether an op that the device cannot run moves to the CPU, or is an error.
+
+    Returns:
+        The transformed function. Its `explain` method gives the plan for a call.
+
+    Raises:
+        ValueError: If a level, dtype, op, rewrite or device is unknown.
+
+    Example:
+        >>> import amptool, jax.numpy as jnp
+        >>> loss = amptool.autocast(lambda w, x: jnp.mean((x @ w) ** 2), level="OD")
+        >>> w, x = jnp.ones((4, 2)), jnp.ones((3, 4))
+        >>> loss(w, x)
+        Array(16., dtype=float32)
+        >>> [(d.primitive, str(d.dtype)) for d in loss.explain(w, x).decisions[:2]]
+        [('dot_general', 'bfloat16'), ('integer_pow', 'float32')]
+    """
+    policy = make_policy(
+        level,
+        dtype,
+        custom_white_list=custom_white_list,
+        custom_black_list=custom_black_list,
+        use_promote=use_promote,
+        full_precision_scopes=full_precision_scopes,
+        device=device,
+    )
+    if fn is None:
+        return functools.partial(wrap, policy=policy)
+    if not callable(fn):
+        raise TypeError(
+            f"autocast takes a function first, got {fn!r}. As a decorator with options, name"
+            " them: @autocast(level='OD')."
+        )
+    return wrap(fn, policy)
