@@ -1,5 +1,19 @@
 """Optimizers and wrappers for 16-bit training."""
 
+from .casting import cast_params
 from .lars import LarsState, lars_momentum
+from .loss_scale import LossScaleState, with_loss_scale
+from .master_weights import MasterWeightsState, with_master_weights
+from .scale_lookup import loss_scale_state, scale_loss
 
-__all__ = ["LarsState", "lars_momentum"]
+__all__ = [
+    "LarsState",
+    "LossScaleState",
+    "MasterWeightsState",
+    "cast_params",
+    "lars_momentum",
+    "loss_scale_state",
+    "scale_loss",
+    "with_loss_scale",
+    "with_master_weights",
+]

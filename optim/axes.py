@@ -21,12 +21,19 @@ def varying_axes(x: jax.Array) -> frozenset[Hashable]:
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
+def check_bound(axes: Axes) -> None:
+    """Raises unless every one of `axes` is in scope."""
+    for axis in axes:
+        try:
+            lax.axis_size(axis)
+        except NameError:
+            raise ValueError(
+                f"axis_name has {axis!r}, but no enclosing jax.shard_map or jax.vmap binds it. "
+                "Under jax.jit alone, sharded arrays need no axis_name."
+            ) from None
+
+
 def untracked_axes(axes: Axes) -> frozenset[Hashable]:
     """Those of `axes` on which types do not say what varies: vmap, or `check_vma=False`."""
-    try:
-        return frozenset(axis for axis in axes if not varying_axes(lax.axis_index(axis)))
-    except NameError as error:
-        raise ValueError(
-            f"axis_name has {axes!r}, but no enclosing jax.shard_map or jax.vmap binds every "
-            "one of them. Under jax.jit alone, sharded arrays need no axis_name."
-        ) from error
+    check_bound(axes)
+    return frozenset(axis for axis in axes if not varying_axes(lax.axis_index(axis)))

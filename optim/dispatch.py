@@ -7,131 +7,139 @@ the JAX code and whose lowering rule, which knows the platform and the devices, 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax import lax
+from jax.experimental import io_callback
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh
 
 from ..compat import HAS_MOSAIC_KERNELS
 
 T = TypeVar("T")
 
 
-def gpus_run_kernels() -> bool:
-    """Whether this JAX has Mosaic GPU kernels, and this machine's GPUs are Hopper or newer."""
+def _gpus() -> Sequence[Any]:
     try:
-        gpus = jax.local_devices(backend="cuda")
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
-        return False
-    return HAS_MOSAIC_KERNELS and all(float(gpu.compute_capability) >= 9 for gpu in gpus)
+        return []
 
 
-def is_sharded(x: Any) -> bool:
+def can_lower_kernels() -> bool:
+    """Whether this JAX has Mosaic GPU kernels, and no GPU here is older than Hopper."""
+    return HAS_MOSAIC_KERNELS and all(float(gpu.compute_capability) >= 9 for gpu in _gpus())
+
+
+def gpus_run_kernels() -> bool:
+    """Whether there is also a GPU here to run them."""
+    return bool(_gpus()) and can_lower_kernels()
+
+
+def is_sharded(x: jax.Array) -> bool:
     """Whether the type of `x` shows it split over devices, as it does on an explicit mesh."""
     sharding = jax.typeof(x).sharding
-    return bool(sharding.shard_shape(x.shape) != x.shape)
+    return any(sharding.mesh.shape[axis] > 1 for axis in jax.tree.leaves(tuple(sharding.spec)))
 
 
-def _mesh_of(args: Any) -> Any:
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+def mesh_of(tree: Any) -> AbstractMesh:
+    """The mesh that the arrays of `tree` are on, as far as tracing shows. It may be empty."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
-def has_automatic_axes(args: Any) -> bool:
-    """Whether `args` are on a mesh where the compiler alone knows how they are split."""
-    mesh = _mesh_of(args)
+def has_automatic_axes(mesh: AbstractMesh) -> bool:
+    """Whether the compiler alone knows how arrays on `mesh` are split."""
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def on_each_device(fn: Callable[..., T], *args: Any) -> T:
-    """Calls `fn` on each device's own copy of `args`, which must be replicated."""
-    mesh = _mesh_of(args)
+def on_each_device(fn: Callable[..., T], mesh: AbstractMesh) -> Callable[..., T]:
+    """`fn`, run on each device's own copy of its arguments, which must be replicated."""
     axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
     if not axes or mesh.size == 1:
-        return fn(*args)
-    result: T = jax.shard_map(fn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes)(
-        *args
-    )
-    return result
+        return fn
+    return jax.shard_map(fn, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axis_names=axes)
 
 
-def kernel_or_reference(kernel: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
-    """`kernel(*args)` if the program turns out to allow it, else `reference(*args)`."""
-    return _bind(kernel, reference, args, strict=False)
+class _Call(NamedTuple):
+    """The primitive's one parameter. Both functions take and return flat lists of arrays."""
+
+    kernel: Callable[..., list[jax.Array]]
+    reference: core.ClosedJaxpr
+    strict: bool
+    interpret: bool
+
+    def fall_back(self, where: str) -> Callable[..., Any]:
+        if self.strict:
+            raise ValueError(
+                f"implementation='pallas' cannot run {where}. Use 'auto', which takes the XLA "
+                "version there."
+            )
+        fn: Callable[..., Any] = core.jaxpr_as_fun(self.reference)
+        return fn
 
 
-def kernel_only(kernel: Callable[..., T], reference: Callable[..., T], *args: Any) -> T:
-    """`kernel(*args)` or an error. `reference` gives only the types of the results.
+def run_kernel(
+    kernel: Callable[..., T], reference: Callable[..., T], *args: Any, strict: bool = False
+) -> T:
+    """`kernel(*args)` if the program turns out to allow it, and otherwise `reference(*args)`.
 
-    On a machine with no accelerator, `kernel(*args, interpret=True)` stands in on the CPU.
+    If `strict`, there is an error instead of `reference`, which only gives the results' types.
+    On a machine with no accelerator, the CPU then runs `kernel(*args, interpret=True)`.
     """
-
-    def compiled(*args: Any) -> T:
-        return _bind(kernel, reference, args, strict=True)
-
-    def interpreted(*args: Any) -> T:
-        return jax.tree.map(  # type: ignore[no-any-return]
-            _vary_like, kernel(*args, interpret=True), jax.eval_shape(reference, *args)
-        )
-
-    # The interpreter's host callbacks slow down any program traced with them, even on a GPU.
-    if jax.default_backend() != "cpu":
-        return compiled(*args)
-    return lax.platform_dependent(*args, cuda=compiled, default=interpreted)
-
-
-def _vary_like(x: jax.Array, like: Any) -> jax.Array:
-    missing = jax.typeof(like).manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-    varied: jax.Array = lax.pcast(x, tuple(missing), to="varying")
-    return varied
-
-
-def _bind(kernel: Callable[..., T], reference: Callable[..., T], args: Any, strict: bool) -> T:
     flat_args, in_tree = jax.tree.flatten(args)
     jaxpr, shapes = jax.make_jaxpr(reference, return_shape=True)(*args)
 
-    def flat_kernel(*flat_args: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(kernel(*in_tree.unflatten(flat_args)))
+    def flat_kernel(*flat_args: jax.Array, **options: bool) -> list[jax.Array]:
+        return jax.tree.leaves(kernel(*in_tree.unflatten(flat_args), **options))
 
-    results = _kernel_p.bind(*flat_args, kernel=flat_kernel, reference=jaxpr, strict=strict)
-    result: T = jax.tree.structure(shapes).unflatten(results)
+    # The interpreter's effects slow the dispatch of any program that declares them, even on a GPU.
+    call = _Call(flat_kernel, jaxpr, strict, interpret=strict and jax.default_backend() == "cpu")
+    result: T = jax.tree.structure(shapes).unflatten(_kernel_p.bind(*flat_args, call=call))
     return result
 
 
-def _fall_back(where: str, reference: core.ClosedJaxpr, strict: bool) -> Callable[..., Any]:
-    if strict:
-        raise ValueError(
-            f"implementation='pallas' cannot run {where}. Use 'auto', which takes the XLA "
-            "version there."
-        )
-    return core.jaxpr_as_fun(reference)  # type: ignore[no-any-return]
+@functools.cache
+def _interpreter_effects() -> Any:
+    def call_host() -> None:
+        io_callback(lambda: None, None, ordered=True)
+        io_callback(lambda: None, None, ordered=False)
+
+    return jax.make_jaxpr(call_host)().effects
 
 
-def _impl(*args: jax.Array, **params: Any) -> Any:
+def _abstract_eval(*args: Any, call: _Call) -> Any:
+    return call.reference.out_avals, _interpreter_effects() if call.interpret else set()
+
+
+def _impl(*args: jax.Array, call: _Call) -> Any:
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(_kernel_p.bind, **params))(*args)
+        return jax.jit(functools.partial(_kernel_p.bind, call=call))(*args)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Any, **params: Any) -> Any:
-    fn = _fall_back("under differentiation", **params)
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: _Call) -> Any:
+    fn = call.fall_back("under differentiation")
     return jax.jvp(fn, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _batch(args: Sequence[Any], dims: Sequence[Any], *, kernel: Any, **params: Any) -> Any:
-    results = jax.vmap(_fall_back("under vmap", **params), in_axes=tuple(dims))(*args)
+def _batch(args: Sequence[Any], dims: Sequence[Any], *, call: _Call) -> Any:
+    results = jax.vmap(call.fall_back("under vmap"), in_axes=tuple(dims))(*args)
     return results, [0] * len(results)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, kernel: Any, **params: Any) -> Any:
-    return mlir.lower_fun(_fall_back("off an NVIDIA GPU on this machine", **params))(ctx, *args)
-
-
-def _lower_cuda(ctx: mlir.LoweringRuleContext, *args: Any, kernel: Any, **params: Any) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call, on_gpu: bool) -> Any:
     if _is_partitioned(ctx.module_context.axis_context):
-        kernel = _fall_back("in a program that XLA partitions, with no mesh in sight", **params)
-    return mlir.lower_fun(kernel)(ctx, *args)
+        fn = call.fall_back("in a program that XLA partitions over a mesh that tracing did not see")
+    elif not (on_gpu or call.interpret):
+        fn = call.fall_back("off the GPU, on a machine that has one")
+    else:
+        fn = call.kernel if on_gpu else functools.partial(call.kernel, interpret=True)
+        # Pallas refuses refs that vary over a shard_map's axes. By now that has been checked.
+        avals: Sequence[Any] = ctx.avals_in
+        plain = jax.sharding.ManualAxisType()
+        ctx.avals_in = [aval.update(manual_axis_type=plain) for aval in avals]
+    return mlir.lower_fun(fn)(ctx, *args)
 
 
 def _is_partitioned(context: Any) -> bool:
@@ -145,8 +153,8 @@ def _is_partitioned(context: Any) -> bool:
 _kernel_p = core.Primitive("amptool_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_impl)
-_kernel_p.def_abstract_eval(lambda *args, reference, **params: reference.out_avals)
+_kernel_p.def_effectful_abstract_eval(_abstract_eval)
 ad.primitive_jvps[_kernel_p] = _jvp
 batching.primitive_batchers[_kernel_p] = _batch
-mlir.register_lowering(_kernel_p, _lower)
-mlir.register_lowering(_kernel_p, _lower_cuda, platform="cuda")
+mlir.register_lowering(_kernel_p, functools.partial(_lower, on_gpu=False))
+mlir.register_lowering(_kernel_p, functools.partial(_lower, on_gpu=True), platform="cuda")

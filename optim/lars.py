@@ -255,10 +255,10 @@ class _Lars:
         return leaves, tuple(layouts)
 
     def _preferred_implementation(self, leaves: list[Leaf]) -> str:
+        maybe_sharded = dispatch.has_automatic_axes(dispatch.mesh_of(leaves))
         if self.implementation == "auto":
-            usable = dispatch.gpus_run_kernels() and not dispatch.has_automatic_axes(leaves)
-            return "auto" if usable else "xla"
-        if self.implementation == "pallas" and dispatch.has_automatic_axes(leaves):
+            return "auto" if dispatch.gpus_run_kernels() and not maybe_sharded else "xla"
+        if self.implementation == "pallas" and maybe_sharded:
             jax.debug.inspect_array_sharding(
                 [leaf.param for leaf in leaves], callback=_refuse_sharded
             )

@@ -101,8 +101,10 @@ class _Span(NamedTuple):
         at = self._at(tile)
 
         def load(leaf: int) -> list[jax.Array]:
-            values = [refs[leaf][at] for refs in columns]
-            return values if self.width == 1 else [_strided(value) for value in values]
+            if self.width == 1:
+                return [refs[leaf][at] for refs in columns]
+            # A layout cast shapes a load only if it is the very next operation.
+            return [_strided(refs[leaf][at]) for refs in columns]
 
         return self._switch(load)
 

@@ -100,8 +100,10 @@ def _run(implementation: str, name: str, *args: Any, **static: Any) -> Any:
     from . import lars_kernel  # Mosaic GPU is slow to import, and most machines never need it.
 
     kernel = functools.partial(getattr(lars_kernel, name), **static)
-    choose = dispatch.kernel_only if implementation == "pallas" else dispatch.kernel_or_reference
-    return dispatch.on_each_device(functools.partial(choose, kernel, reference), *args)
+    run = functools.partial(
+        dispatch.run_kernel, kernel, reference, strict=implementation == "pallas"
+    )
+    return dispatch.on_each_device(run, dispatch.mesh_of(args))(*args)
 
 
 def _rates(group: _Group, hyper: Hyperparameters, scalars: Scalars) -> tuple[Rates, jax.Array]:

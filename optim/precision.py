@@ -42,7 +42,8 @@ def master_leaves(masters: Any, params: Any) -> list[jax.Array | None]:
             had = "no master" if master is None else f"a master of shape {master.shape}"
             raise ValueError(
                 f"{show(named_leaves(params)[index][0])} is {jax.typeof(p)}, but the optimizer's "
-                f"state has {had} for it. Cast the parameters before calling init."
+                f"state has {had} for it. Cast the parameters before calling init, and apply "
+                "updates with optax.apply_updates, which keeps their dtypes."
             )
     return found
 

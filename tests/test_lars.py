@@ -67,7 +67,7 @@ def stepper(tx, method="step"):
 
 def types(tree):
     leaves, structure = jax.tree.flatten(tree)
-    return structure, [(x.shape, x.dtype, x.weak_type) for x in leaves]
+    return structure, [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in leaves]
 
 
 @implementations
