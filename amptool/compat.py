@@ -143,6 +143,11 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
     return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
+def is_concrete(tracer: jax.core.Tracer) -> bool:
+    """Whether a tracer has a value, as under `grad` outside `jit`."""
+    return tracer.to_concrete_value() is not None
+
+
 def convert(x: Any, dtype: Any, weak_type: bool = False) -> Any:
     """A cast that can also set the weak type."""
     return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=weak_type, sharding=None)

@@ -217,7 +217,10 @@ class Planner:
             # The scope is kept only if it matters, so that equal layers get equal plans.
             region = node.region if self.policy.scopes else node.region._replace(scope="")
             return Step(bodies=bodies, site=Site(self.policy, region, inputs, outputs))
-        return None if all(body.changes_nothing for body in bodies) else Step(bodies=bodies)
+        # The walker marks a scan's body as settled, even if it changes nothing else.
+        if construct is not Construct.SCAN and all(body.changes_nothing for body in bodies):
+            return None
+        return Step(bodies=bodies)
 
     def _supply(self, value: Value) -> Supply:
         if not value.traced:

@@ -105,9 +105,8 @@ class Ranges:
 
     def continues_norm(self, node: Node) -> bool:
         """Whether this is the scale or shift of a norm."""
-        return node.op in _AFFINE and {
-            self[x].kind for x in node.floats if x in self._activations
-        } == {Kind.NORMED}
+        kinds = [self[x].kind for x in node.floats if x in self._activations]
+        return node.op in _AFFINE and kinds == [Kind.NORMED]
 
     def undoes_upcast(self, node: Node) -> bool:
         """Whether a cast is the one with which `jnp.mean` and its like return to 16 bits."""

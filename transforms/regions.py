@@ -64,7 +64,9 @@ def tracing() -> Iterator[None]:
     """Tells `full_precision` that a planner will read what is being traced."""
     token = _tracing.set(True)
     try:
-        yield
+        # What is being traced has its own planner, which a region around it does not bind.
+        with set_xla_metadata(**{_METADATA: None}):
+            yield
     finally:
         _tracing.reset(token)
 

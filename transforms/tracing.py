@@ -34,13 +34,17 @@ class Call:
     finish: Rebuild
 
 
-def make_program(fn: Callable[..., Any], *args: Any, name: str = "autocast") -> compat.Program:
-    """Traces `fn` afresh: `make_jaxpr` caches by function, which would serve stale closures."""
+def make_program(fn: Callable[..., Any], *args: Any, like: Any = None) -> compat.Program:
+    """Traces `fn` afresh: `make_jaxpr` caches by function, which would serve stale closures.
+
+    JAX's errors speak of `like`, the user's function that `fn` stands for.
+    """
 
     def fresh(*arrays: Any) -> Any:
         return fn(*arrays)
 
-    fresh.__name__ = fresh.__qualname__ = name
+    if like is not None:
+        vars(fresh).update(__signature__=inspect.signature(fresh), __wrapped__=like)
     with regions.tracing():
         return jax.make_jaxpr(fresh)(*args)
 
@@ -79,5 +83,5 @@ def trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[Call]:
             rebuild_result.append(rebuild)
             return outputs
 
-        program = make_program(flat, *inputs, name=getattr(fn, "__name__", type(fn).__name__))
+        program = make_program(flat, *inputs, like=fn)
         yield Call(program, inputs, lambda outputs: carrier.finish(rebuild_result[0](outputs)))

@@ -128,7 +128,7 @@ def _retrace(program: Program, block: Block, *, mark: bool = False) -> Program:
                 return run(program, block, args)
 
         avals = [retyped_aval(x.aval, d) for x, d in zip(jaxpr.invars, block.inputs, strict=True)]
-        retraced = cache[block] = make_program(body, *avals, name=jaxpr.debug_info.func_name)
+        retraced = cache[block] = make_program(body, *avals)
     return retraced
 
 
@@ -138,6 +138,19 @@ def _swap(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:
     mark = eqn.primitive.name == "scan"
     pairs = zip(compat.programs_of(eqn), step.bodies, strict=True)
     return compat.bind_programs(eqn, args, [_retrace(p, block, mark=mark) for p, block in pairs])
+
+
+def _control_flow(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:
+    """Swaps the bodies, and keeps un-jitted calls from piling up executables.
+
+    Outside jit, JAX compiles each loop or cond that it has not seen, and keeps thousands of them.
+    One that will not be seen again runs in a jit of its own, which takes the executable with it.
+    """
+    tracers = [x for x in args if isinstance(x, jax.core.Tracer)]
+    seen = compat.jaxpr_of(compat.programs_of(eqn)[0]) in _retraced
+    if all(map(compat.is_concrete, tracers)) and (tracers or not seen):
+        return list(jax.jit(lambda *xs: _swap(eqn, step, list(xs)))(*args))
+    return _swap(eqn, step, args)
 
 
 def _inline(eqn: Equation, step: Step, args: Sequence[Any]) -> list[Any]:
@@ -154,9 +167,9 @@ _RULES: dict[Construct, Callable[[Equation, Step, list[Any]], list[Any]]] = {
     Construct.CALL: _inline,
     Construct.JIT: _swap,
     Construct.REMAT: _swap,
-    Construct.SCAN: _swap,
-    Construct.WHILE: _swap,
-    Construct.COND: _swap,
+    Construct.SCAN: _control_flow,
+    Construct.WHILE: _control_flow,
+    Construct.COND: _control_flow,
     Construct.SHARD_MAP: _shard_map,
     Construct.CUSTOM_JVP: lambda *call: custom_rules.custom_jvp(run, *call),
     Construct.CUSTOM_VJP: lambda *call: custom_rules.custom_vjp(run, *call),

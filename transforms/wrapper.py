@@ -12,6 +12,7 @@ from flax import nnx
 
 from ..policy import Names, Policy, make_policy
 from . import advice, regions, walker
+from .linen_state import call_lifted
 from .plan import Plan, describe
 from .planner import Planner
 from .tracing import trace
@@ -26,17 +27,21 @@ class Autocast(Generic[P, R]):
     __wrapped__: Callable[P, R]
 
     def __init__(self, fn: Callable[P, R], policy: Policy, said: set[str]) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        # A function's attributes are marks such as `linen.compact`; a module's are its state.
+        functools.update_wrapper(self, fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
         self.policy = policy
         self._said = said  # The warnings given so far.
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with trace(self.__wrapped__, args, kwargs) as call:
+        result: R = call_lifted(self._run, self.__wrapped__, args, kwargs)
+        return result
+
+    def _run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with trace(fn, args, kwargs) as call:
             block = self._plan(call.program).block()
             with jax.named_scope(regions.AUTOCAST):
                 outputs = walker.run(call.program, block, call.inputs)
-            result: R = call.finish(outputs)
-        return result
+            return call.finish(outputs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for a call with these arguments. Nothing runs, and no module is updated.
@@ -51,7 +56,7 @@ class Autocast(Generic[P, R]):
         for message in advice.warnings_for(planner):
             if message not in self._said:
                 self._said.add(message)
-                warnings.warn(message, stacklevel=3)
+                warnings.warn(message, stacklevel=5)
         return planner
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Autocast[..., R]":
