@@ -14,7 +14,6 @@ import statistics
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -59,13 +58,15 @@ def through_updates(tx):
 def variants():
     """Name -> (init, step, the loss scale that the gradients are taken to carry)."""
     theirs = optax.lars(RATE, DECAY, trust_coefficient=COEFF, momentum=MOMENTUM)
-    ours = lars_momentum(RATE, MOMENTUM, lars_coeff=COEFF, weight_decay=DECAY)
+    lars = functools.partial(lars_momentum, RATE, MOMENTUM, lars_coeff=COEFF, weight_decay=DECAY)
+    ours, xla = lars(), lars(implementation="xla")
     scaled = with_loss_scale(ours, init_scale=SCALE)
     return {
         "optax.lars": (theirs.init, through_updates(theirs), None),
         "step": (ours.init, ours.step, 1.0),
         "update + apply_updates": (ours.init, through_updates(ours), 1.0),
         "with_loss_scale step": (scaled.init, scaled.step, SCALE),
+        "step, XLA version": (xla.init, xla.step, 1.0),
     }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 from ..names import low_dtype
-from .leaves import Path, Selection, named_leaves, show
+from .leaves import Path, Selection, named_leaves, show, unflatten_like
 
 T = TypeVar("T")
 
@@ -53,10 +53,11 @@ def cast_params(params: T, dtype: Any, *, exclude: Any = None) -> T:
     selection = Selection("exclude", exclude)
     selection.warn_of_unmatched(params)
     kept = zip(selection(params), _in_norm_layer(params), strict=True)
-    cast: T = jax.tree.structure(params).unflatten(
+    leaves = [
         leaf if any(keep) else _cast(path, leaf, dtype)
         for (path, leaf), keep in zip(named_leaves(params), kept, strict=True)
-    )
+    ]
+    cast: T = unflatten_like(params, leaves)
     if isinstance(params, nnx.Module):
         # As a pytree, a module loses what its layers share, such as tied weights.
         model = nnx.clone(params)
@@ -71,9 +72,10 @@ def _cast(path: Path, leaf: Any, dtype: np.dtype[Any]) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf.update(dtype=dtype)
     cast = jnp.asarray(leaf).astype(dtype)
-    if not isinstance(cast, jax.core.Tracer) and jnp.any(jnp.isinf(cast) & jnp.isfinite(leaf)):
+    overflows = jnp.isinf(cast) & jnp.isfinite(leaf)
+    if not isinstance(overflows, jax.core.Tracer) and overflows.any():
         raise ValueError(
-            f"{show(path)} holds values beyond {jnp.finfo(dtype).max:g}, the largest {dtype}. "
+            f"{show(path)} holds {float(leaf[overflows][0]):g}, which overflows {dtype}. "
             f"Keep it as it is with exclude={show(path)!r}."
         )
     return cast

@@ -16,13 +16,14 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 
 from ..compat import HAS_MOSAIC_KERNELS
+from .leaves import unflatten_like
 
 T = TypeVar("T")
 
 
 def _gpus() -> Sequence[Any]:
     try:
-        return jax.local_devices(backend="cuda")
+        return list(jax.local_devices(backend="cuda"))
     except RuntimeError:
         return []
 
@@ -63,10 +64,10 @@ def on_each_device(fn: Callable[..., T], mesh: AbstractMesh) -> Callable[..., T]
 
 
 class _Call(NamedTuple):
-    """The primitive's one parameter. Both functions take and return flat lists of arrays."""
+    """The primitive's one parameter. Both versions take and return flat lists of arrays."""
 
     kernel: Callable[..., list[jax.Array]]
-    reference: core.ClosedJaxpr
+    reference: Any  # a jaxpr
     strict: bool
     interpret: bool
 
@@ -92,11 +93,11 @@ def run_kernel(
     jaxpr, shapes = jax.make_jaxpr(reference, return_shape=True)(*args)
 
     def flat_kernel(*flat_args: jax.Array, **options: bool) -> list[jax.Array]:
-        return jax.tree.leaves(kernel(*in_tree.unflatten(flat_args), **options))
+        return jax.tree.leaves(kernel(*jax.tree.unflatten(in_tree, flat_args), **options))
 
     # The interpreter's effects slow the dispatch of any program that declares them, even on a GPU.
     call = _Call(flat_kernel, jaxpr, strict, interpret=strict and jax.default_backend() == "cpu")
-    result: T = jax.tree.structure(shapes).unflatten(_kernel_p.bind(*flat_args, call=call))
+    result: T = unflatten_like(shapes, _kernel_p.bind(*flat_args, call=call))
     return result
 
 

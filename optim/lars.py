@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ..compat import HAS_MOSAIC_KERNELS
@@ -14,7 +15,7 @@ from . import dispatch, lars_passes
 from .arguments import check_flag, check_number
 from .axes import Axes, as_axes, untracked_axes, varying_axes
 from .lars_passes import Hyperparameters, Layout, Leaf, Result
-from .leaves import Selection, leaves_like, named_leaves, require_params, show
+from .leaves import Selection, leaves_like, named_leaves, require_params, show, unflatten_like
 from .precision import init_masters, is_narrow, master_leaves
 from .stepping import Optimizer
 
@@ -138,9 +139,21 @@ def _check_machine_runs_kernel() -> None:
         )
 
 
+def _check_dtypes(name: str, leaf: Leaf) -> None:
+    if not _is_float_array(leaf.grad):
+        raise ValueError(
+            f"The gradient of {name} must be real floating point, got {leaf.grad.dtype}."
+        )
+    if leaf.velocity.dtype != (expected := np.dtype(_wide_dtype(leaf.param))):
+        raise ValueError(
+            f"The velocity of {name} must be {expected}, got {leaf.velocity.dtype}. Leave the "
+            "state in the dtypes that init gave it."
+        )
+
+
 def _kernel_obstacle(leaf: Leaf) -> str | None:
     """Why the kernel cannot serve `leaf`, if it cannot."""
-    for x in (leaf.param, leaf.grad, leaf.velocity):
+    for x in jax.tree.leaves(leaf):
         if x.dtype.name not in KERNEL_DTYPES:
             return f"it is {x.dtype}, and the kernel takes {', '.join(KERNEL_DTYPES)}"
         if dispatch.is_sharded(x):
@@ -241,6 +254,7 @@ class _Lars:
         untracked = untracked_axes(self.axes)
         layouts = []
         for leaf, (name, layers, excluded) in zip(leaves, rows, strict=True):
+            _check_dtypes(name, leaf)
             # A replicated leaf's norm is already whole.
             split = untracked | varying_axes(leaf.param)
             axes = tuple(axis for axis in self.axes if axis in split)
@@ -287,5 +301,5 @@ def _nones(tree: Any) -> Any:
 
 
 def _unflatten(params: Any, result: Result, count: jax.Array) -> tuple[Any, LarsState]:
-    outputs, masters, velocities = map(jax.tree.structure(params).unflatten, result)
+    outputs, masters, velocities = (unflatten_like(params, leaves) for leaves in result)
     return outputs, LarsState(count, velocities, masters)

@@ -19,12 +19,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .lars_xla import Rates, Scalars, advance, true_gradient
+from .mosaic import launch
 from .precision import squares
 
 LANES = 128  # threads in a block
 VECTOR = 4  # elements in one thread's load, which must be aligned to as many
 TILE = 2 * LANES * VECTOR
-NORM_TILES = 16  # full tiles per block in the first pass
+NORM_TILES = 8  # full tiles per block in the first pass
 APPLY_TILES = 2  # and in the second
 TAIL_TILES = 4  # narrower tiles per block in either
 MAX_PARTIAL_SUMS = 1024  # first-pass blocks per row and tile width
@@ -135,25 +136,11 @@ def _for_own_span(plan: _Plan, table_ref: Any, work: Callable[[_Span], None]) ->
         pl.when(mine)(functools.partial(work, _Span(width, leaves, *entry)))
 
 
-def launch(body: Callable[..., None], blocks: int, out_type: Any, interpret: bool = False) -> Any:
-    """`body` as a function of arrays, run by `blocks` blocks."""
-    # Lane semantics lowers some 20 times faster than the default. The automatic barriers must
-    # stay on, because all lanes read and write the same element of a scalar tail.
-    return plgpu.kernel(
-        body,
-        out_type=out_type,
-        grid=(blocks,),
-        grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )
-
-
 def _pack(scalars: Scalars) -> tuple[jax.Array, Callable[[Any], Scalars]]:
     """The scalars as one operand, and a function that reads them back from its ref."""
     values, tree = jax.tree.flatten(scalars)
     packed = jnp.stack([value.astype(jnp.float32) for value in values])
-    return packed, lambda ref: tree.unflatten([ref[i] for i in range(len(values))])
+    return packed, lambda ref: jax.tree.unflatten(tree, [ref[i] for i in range(len(values))])
 
 
 def _flat(leaves: Sequence[jax.Array]) -> list[jax.Array]:
@@ -226,8 +213,8 @@ def apply(
             rates = Rates(*(rates_ref[k, span.row] for k in range(len(Rates._fields))))
 
             def update_tile(tile: jax.Array, _: None) -> None:
-                old = span.load(tile, weight_refs, grad_refs, velocity_refs)
-                weight, velocity = advance(old[0], old[1], old[2], rates, scalars)
+                weight, grad, velocity = span.load(tile, weight_refs, grad_refs, velocity_refs)
+                weight, velocity = advance(weight, grad, velocity, rates, scalars)
                 values = [velocity, *(weight.astype(refs[0].dtype) for refs in outputs[1:])]
                 span.store(tile, outputs, values)
 

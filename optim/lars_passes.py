@@ -176,7 +176,9 @@ def step(
     new = list(leaves)
     for group, rates, scalars in passes:
         implementation = group.layouts[0].implementation
-        stepped = _apply(group, rates, scalars._replace(finite=verdict), implementation)
+        if verdict is not None:
+            scalars = scalars._replace(finite=verdict.astype(jnp.float32))
+        stepped = _apply(group, rates, scalars, implementation)
         for index, leaf in zip(group.indices, stepped, strict=True):
             new[index] = leaf
     return _result([leaf.param for leaf in new], new), verdict

@@ -20,7 +20,7 @@ class Scalars(NamedTuple):
     momentum: jax.Array
     rescale_grad: jax.Array
     loss_scale: jax.Array | None = None
-    finite: jax.Array | None = None
+    finite: jax.Array | None = None  # 1 or 0
 
 
 class Rates(NamedTuple):
@@ -48,6 +48,7 @@ def advance(
     new_velocity = scalars.momentum * velocity + rates.numerator * direction
     if scalars.finite is None:
         return weight - new_velocity, new_velocity
+    # A select and not an early exit: a skipped step must still write the 16-bit copies.
     keep = scalars.finite == 0
     return jnp.where(keep, weight, weight - new_velocity), jnp.where(keep, velocity, new_velocity)
 

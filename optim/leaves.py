@@ -1,7 +1,7 @@
 """Naming the leaves of a parameter tree, selecting some, and pairing them with other trees."""
 
 import warnings
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ def _is_absent(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
-def _nodes(tree: Any, is_leaf: Callable[[Any], bool]) -> list[tuple[Path, Any]]:
+def _nodes(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[tuple[Path, Any]]:
     return [
         (tuple(jax.tree_util.keystr((key,), simple=True) for key in keys), node)
         for keys, node in jax.tree.leaves_with_path(tree, is_leaf)
@@ -36,12 +36,11 @@ def named_leaves(tree: Any) -> list[tuple[Path, Any]]:
     `nnx.Optimizer` passes variables to `init` and bare arrays to `update`. Both get the same
     paths, because a variable's own `.value` is left out.
     """
-    return [
-        (path + (inner if len(parts) > 1 else ()), leaf)
-        for path, node in _nodes(tree, _is_variable)
-        for parts in [_nodes(node, lambda _: False)]
-        for inner, leaf in parts
-    ]
+    named = []
+    for path, node in _nodes(tree, _is_variable):
+        parts = _nodes(node)
+        named += [(path + inner if len(parts) > 1 else path, leaf) for inner, leaf in parts]
+    return named
 
 
 def show(path: Path) -> str:
@@ -49,11 +48,21 @@ def show(path: Path) -> str:
     return "/".join(path) or "<root>"
 
 
+def structure(tree: Any) -> Any:
+    """`jax.tree.structure`, whose own result type is opaque to type checkers."""
+    return jax.tree.structure(tree)
+
+
+def unflatten_like(tree: Any, leaves: Iterable[Any]) -> Any:
+    """`leaves`, in the structure of `tree`."""
+    return structure(tree).unflatten(leaves)
+
+
 def leaves_like(what: str, tree: Any, params: Any) -> list[Any]:
     """The leaves of `tree`, which must have the structure and shapes of `params`."""
-    if jax.tree.structure(tree) != jax.tree.structure(params):
+    if structure(tree) != structure(params):
         ours, theirs = ({show(path) for path, _ in named_leaves(t)} for t in (tree, params))
-        detail = f"{jax.tree.structure(tree)} against {jax.tree.structure(params)}"
+        detail = f"{structure(tree)} against {structure(params)}"
         if ours != theirs:
             detail = f"it lacks {sorted(theirs - ours)} and adds {sorted(ours - theirs)}"
         raise ValueError(f"{what} must have the tree structure of params: {detail}.")

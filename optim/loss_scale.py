@@ -12,7 +12,7 @@ from jax import lax
 from .arguments import check_flag, check_number, wrapped_optimizer
 from .axes import Axes, as_axes, check_bound, varying_axes
 from .dispatch import mesh_of
-from .leaves import named_leaves
+from .leaves import named_leaves, unflatten_like
 from .notice import tell_if
 from .precision import divide, is_narrow, widen
 from .stepping import Optimizer, ScaledStep, rule_of
@@ -158,7 +158,8 @@ class _Policy(NamedTuple):
         )
 
 
-class _Agreement(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Agreement:
     """Makes one verdict of each device's "all finite". A value, so that jit can cache on it."""
 
     named: Axes
@@ -270,7 +271,8 @@ def _init_for_float32_gradients(tx: optax.GradientTransformation, params: Any) -
     if any(map(is_narrow, jax.tree.leaves(params))):
         shapes = jax.eval_shape(lambda: tx.init(jax.tree.map(widen, params)))
         wide = {path: leaf.dtype for path, leaf in named_leaves(shapes)}
-    return jax.tree.structure(state).unflatten(
+    leaves = [
         _with_dtype(leaf, wide.get(path, jnp.asarray(leaf).dtype))
         for path, leaf in named_leaves(state)
-    )
+    ]
+    return unflatten_like(state, leaves)

@@ -7,7 +7,7 @@ import jax
 import optax
 
 from .arguments import wrapped_optimizer
-from .leaves import leaves_like, require_params
+from .leaves import leaves_like, require_params, structure
 from .precision import init_masters, master_leaves, update_towards, widen
 from .stepping import Optimizer
 
@@ -81,7 +81,7 @@ class _MasterWeights:
         """The wrapped optimizer's updates, and the state with them added to the masters."""
         require_params("with_master_weights", params)
         leaves_like("grads", grads, params)
-        leaves, tree = jax.tree.flatten(params)
+        leaves, tree = jax.tree.leaves(params), structure(params)
         masters = master_leaves(state.master, params)
         weights = tree.unflatten(
             p if master is None else master for p, master in zip(leaves, masters, strict=True)

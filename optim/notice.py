@@ -49,7 +49,7 @@ def _warn_from_host(message: str, due: jax.Array, speaks: jax.Array) -> jax.Arra
 def _print_from_gpu(message: str, due: jax.Array, speaks: jax.Array) -> jax.Array:
     from jax.experimental import pallas as pl
 
-    from .lars_kernel import launch
+    from .mosaic import launch
 
     def notice(flags_ref: Any, out_ref: Any) -> None:
         pl.when(flags_ref[0] + flags_ref[1] == 2)(lambda: pl.debug_print(message))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .leaves import named_leaves, show
+from .leaves import named_leaves, show, structure
 
 
 def is_narrow(x: Any) -> bool:
@@ -30,15 +30,15 @@ def init_masters(params: Any) -> Any:
 
 def master_leaves(masters: Any, params: Any) -> list[jax.Array | None]:
     """One master or None for each leaf of `params`, checked against its dtype and shape."""
-    leaves, tree = jax.tree.flatten(params)
     try:
-        found: list[jax.Array | None] = tree.flatten_up_to(masters)
+        found: list[jax.Array | None] = structure(params).flatten_up_to(masters)
     except ValueError as error:
         raise ValueError(
             f"params must have the tree structure that init was given. {error}"
         ) from None
-    for index, (master, p) in enumerate(zip(found, leaves, strict=True)):
-        if is_narrow(p) if master is None else not is_narrow(p) or master.shape != p.shape:
+    for index, (master, p) in enumerate(zip(found, jax.tree.leaves(params), strict=True)):
+        expected_shape = p.shape if is_narrow(p) else None
+        if expected_shape != (None if master is None else master.shape):
             had = "no master" if master is None else f"a master of shape {master.shape}"
             raise ValueError(
                 f"{show(named_leaves(params)[index][0])} is {jax.typeof(p)}, but the optimizer's "
@@ -71,7 +71,7 @@ def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
 def _magnifications(dtype: np.dtype[Any]) -> tuple[float, float, float]:
     # 2**82 in float32: enough for the smallest normal number to have a square, and for 2**31
     # squares of the largest to have a sum.
-    factor = 2.0 ** math.ceil(0.64 * jnp.finfo(dtype).maxexp)
+    factor = 2.0 ** math.ceil(0.64 * np.finfo(dtype).maxexp)
     return factor, 1.0, 1 / factor
 
 
@@ -88,10 +88,10 @@ def squares(x: jax.Array) -> list[jax.Array]:
 
 def norm_of(sums: jax.Array) -> jax.Array:
     """The L2 norm, from the three sums of `squares` along the first axis."""
-    *larger, smallest = _magnifications(sums.dtype)
-    total, undo = sums[2], jnp.asarray(1 / smallest, sums.dtype)
-    for index, factor in reversed(list(enumerate(larger))):
-        fits = jnp.isfinite(sums[index])
-        total, undo = jnp.where(fits, sums[index], total), jnp.where(fits, 1 / factor, undo)
+    up, _, down = _magnifications(sums.dtype)
+    # The most magnified sum that did not overflow has lost the least to underflow.
+    small, medium = jnp.isfinite(sums[0]), jnp.isfinite(sums[1])
+    total = jnp.where(small, sums[0], jnp.where(medium, sums[1], sums[2]))
+    undo = jnp.where(small, down, jnp.where(medium, 1.0, up))
     # The inner select keeps the derivative finite at zero.
     return jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)) * undo)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -75,7 +76,7 @@ def scale_loss(loss: jax.typing.ArrayLike, opt_state: Any) -> jax.Array:
         >>> print(scale_loss(0.5, state))
         512.0
     """
-    if not isinstance(loss, jax.typing.ArrayLike):
+    if not isinstance(loss, jax.Array | np.ndarray | np.number | float | int):
         raise ValueError(
             f"loss must be an array, got {type(loss).__name__}. Call scale_loss(loss, opt_state) "
             "on the loss alone, without any auxiliary outputs."

@@ -144,6 +144,14 @@ def test_kernel_on_large_leaves_is_right_and_repeatable(dtype):
             assert_close(state.velocity[name][at], v)
 
 
+def test_long_sums_keep_their_precision():
+    params = jnp.full(2**22 + 1, 0.1)
+    tx = lars_momentum(1.0, implementation="xla")
+    grads = random_tree(0, {"w": params.shape})["w"]
+    _, state = tx.step(grads, tx.init(params), params)
+    assert_close(state.velocity, numpy_lars(params, grads, 0, 1.0)[1])
+
+
 def test_more_leaves_than_one_group_holds():
     shapes = {"a": (100, 2), "b": (100, 3), "c": (250, 2), "d": (1, 4)}
     params, grads = random_tree(0, shapes), random_tree(1, shapes)
@@ -372,6 +380,10 @@ def test_bad_trees_are_refused():
         "velocity must have": lambda: tx.step([GRADS], state, [PARAMS]),
         "order of arguments": lambda: tx.step(GRADS, PARAMS, state),
         "Cast the parameters before": lambda: tx.step(narrow, state, narrow),
+        "must be real floating point": lambda: tx.step(1j, tx.init(1.0), 1.0),
+        "must be float32, got bfloat16": lambda: tx.step(
+            GRADS, state._replace(velocity=narrow), PARAMS
+        ),
         "n is int32": lambda: tx.init({"n": jnp.arange(2)}),
         "s, a scalar": lambda: lars_momentum(0.1, stacked="s").init({"s": jnp.ones(())}),
         "no entry for kernel": lambda: lars_momentum(0.1, exclude={"bias": True}).init(PARAMS),

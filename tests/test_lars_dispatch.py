@@ -282,3 +282,19 @@ def test_the_notice_needs_no_host_on_a_mesh_of_gpus(hopper, axis_type):
     text = for_gpu(tx.step, grads, tx.init(params), params)
     assert "mosaic_gpu" in text
     assert "callback" not in text
+
+
+@needs_kernel
+def test_the_kernel_runs_within_shard_map_and_cond():
+    mesh = jax.make_mesh((1,), ("x",))
+    lars = lars_momentum(1.0, lars_coeff=0.1, axis_name="x", implementation="pallas")
+    tx = with_loss_scale(lars, init_scale=1)
+
+    def step(grads, params):
+        def take():
+            return tx.step(grads, tx.init(params), params)[0]
+
+        return jax.lax.cond(params["b"][0] == 0, lambda: params, take)
+
+    step = jax.shard_map(step, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    assert_right(jax.jit(step)(*placed(mesh, P("x"))))

@@ -334,3 +334,13 @@ def test_misplaced_arguments_are_refused():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         with_loss_scale(**{"tx": optax.sgd(0.1), **options})
+
+
+@methods
+def test_under_the_strictest_settings_of_jax(method):
+    params = random_tree(0, {"w": (2, 3)}, jnp.bfloat16)
+    tx = with_loss_scale(lars_momentum(0.1, stacked="w"), init_scale=1)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        _, state = getattr(tx, method)(params, tx.init(params), params)
+    expected = [numpy_lars(p, p, 0, 0.1)[1] for p in params["w"]]
+    assert_close(state.inner_state.velocity["w"], expected)

@@ -153,5 +153,5 @@ def test_cast_params_by_name():
 def test_cast_params_refuses_a_wrong_dtype_and_an_overflow():
     with pytest.raises(ValueError, match="dtype must be one of"):
         cast_params({}, "int8")
-    with pytest.raises(ValueError, match="mask holds values beyond 65504"):
+    with pytest.raises(ValueError, match=r"mask holds -1e\+09, which overflows float16"):
         cast_params({"mask": jnp.array([-1e9])}, "float16")
