@@ -182,7 +182,7 @@ def sums_of_squares(
     partial_sums = launch(lars_norms, len(plan.table), out_type, interpret)(
         plan.table, packed, *_flat(weights), *_flat(grads)
     )
-    written = jnp.arange(slots) < jnp.asarray(plan.blocks_per_row)[:, None]
+    written = jnp.arange(slots, dtype=jnp.int32)[None] < plan.blocks_per_row[:, None]
     return jnp.sum(jnp.where(written[None], partial_sums, 0), axis=-1)
 
 

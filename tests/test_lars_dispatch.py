@@ -73,7 +73,8 @@ def test_a_gpu_program_holds_the_kernels(hopper, implementation):
 def test_every_kind_of_leaf_lowers_for_the_gpu(x64):
     params = random_tree(0, {"stack": (2, 2179), "scalar": ()}, jnp.bfloat16)
     tx = with_loss_scale(lars_momentum(1.0, stacked="stack", implementation="pallas"))
-    with jax.enable_x64(x64):
+    strict = jax.numpy_dtype_promotion("strict")
+    with jax.enable_x64(x64), strict, jax.numpy_rank_promotion("raise"):
         text = for_gpu(tx.step, params, tx.init(params), params)
     assert text.count("custom_call @mosaic_gpu") == 3
 
