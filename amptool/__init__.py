@@ -1,8 +1,51 @@
 """Automatic mixed precision for JAX."""
 
+from . import testing
+from .compiler import compiler_options
+from .devices import Device, op_support, register_device
+from .optim import (
+    LarsState,
+    LossScaleState,
+    MasterWeightsState,
+    cast_params,
+    lars_momentum,
+    loss_scale_state,
+    scale_loss,
+    with_loss_scale,
+    with_master_weights,
+)
+from .transforms.microbatches import accumulate_gradients, split_feed
+from .transforms.pipeline import Pipeline
 from .transforms.plan import Decision, Plan
 from .transforms.regions import full_precision
+from .transforms.schedules import Schedule, pipeline_schedule
 from .transforms.stats import collect_operator_stats
-from .transforms.wrapper import autocast
+from .transforms.wrapper import autocast, cpu_fallback
 
-__all__ = ["Decision", "Plan", "autocast", "collect_operator_stats", "full_precision"]
+__all__ = [
+    "Decision",
+    "Device",
+    "LarsState",
+    "LossScaleState",
+    "MasterWeightsState",
+    "Pipeline",
+    "Plan",
+    "Schedule",
+    "accumulate_gradients",
+    "autocast",
+    "cast_params",
+    "collect_operator_stats",
+    "compiler_options",
+    "cpu_fallback",
+    "full_precision",
+    "lars_momentum",
+    "loss_scale_state",
+    "op_support",
+    "pipeline_schedule",
+    "register_device",
+    "scale_loss",
+    "split_feed",
+    "testing",
+    "with_loss_scale",
+    "with_master_weights",
+]

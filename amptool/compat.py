@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import core, source_info_util
+from jax.interpreters import mlir
 
 # Before this version, Mosaic GPU kernels take no refs and have no public interpreter.
 HAS_MOSAIC_KERNELS = jax.__version_info__ >= (0, 11, 2)
@@ -30,6 +31,8 @@ class Construct(enum.Enum):
     COND = enum.auto()
     SHARD_MAP = enum.auto()
 
+
+CUSTOM_DERIVATIVES = frozenset({Construct.CUSTOM_JVP, Construct.CUSTOM_VJP})
 
 # Primitive name -> its construct, and the parameters that hold its programs.
 _PRIMITIVES = {
@@ -98,6 +101,11 @@ def jaxpr_of(program: Program) -> core.Jaxpr:
     return jaxpr
 
 
+def name_of(program: Program) -> str:
+    """The name of the function that was traced."""
+    return str(jaxpr_of(program).debug_info.func_name)
+
+
 def consts_of(program: Program) -> Sequence[Any]:
     return getattr(program, "consts", ())
 
@@ -109,17 +117,31 @@ def bind(eqn: Equation, args: Sequence[Any], **changes: Any) -> list[Any]:
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
+def has_editable_programs(eqn: Equation) -> bool:
+    return eqn.primitive.name in _PRIMITIVES
+
+
+def params_with(eqn: Equation, programs: Sequence[Program]) -> dict[str, Any]:
+    """The parameters of an equation that has editable programs, with others in their place."""
+    if eqn.primitive.name == "cond":
+        return {**eqn.params, "branches": tuple(programs)}
+    if eqn.primitive.name == "remat2":  # Its body is an open jaxpr in 0.10.
+        programs = [jaxpr_of(programs[0])]
+    return {**eqn.params, **dict(zip(_PRIMITIVES[eqn.primitive.name][1], programs, strict=True))}
+
+
 def bind_programs(eqn: Equation, args: Sequence[Any], programs: Sequence[Program]) -> list[Any]:
     """Applies a jit, remat or control-flow equation with other programs inside it."""
-    if eqn.primitive.name == "cond":
-        return bind(eqn, args, branches=tuple(programs))
-    if eqn.primitive.name == "remat2":  # Its body is an open jaxpr in 0.10.
-        return bind(eqn, args, jaxpr=jaxpr_of(programs[0]))
-    if "_prim" in eqn.params:
-        prim = eqn.params["_prim"]
-        body = core.jaxpr_as_fun(programs[0])
-        return list(jax.checkpoint(body, policy=prim.policy, prevent_cse=prim.prevent_cse)(*args))
-    return bind(eqn, args, **dict(zip(_PRIMITIVES[eqn.primitive.name][1], programs, strict=True)))
+    if has_editable_programs(eqn):
+        return bind(eqn, args, **params_with(eqn, programs))
+    prim = eqn.params["_prim"]
+    body = core.jaxpr_as_fun(programs[0])
+    return list(jax.checkpoint(body, policy=prim.policy, prevent_cse=prim.prevent_cse)(*args))
+
+
+def with_equations(program: Program, eqns: list[Equation]) -> Program:
+    jaxpr = jaxpr_of(program).replace(eqns=eqns)
+    return jaxpr if program is jaxpr_of(program) else core.ClosedJaxpr(jaxpr, program.consts)
 
 
 def shard_map_like(eqn: Equation, body: Any) -> Any:
@@ -148,18 +170,53 @@ def is_concrete(tracer: jax.core.Tracer) -> bool:
     return tracer.to_concrete_value() is not None
 
 
+def is_missing_rule(error: Exception) -> bool:
+    """Whether lowering failed because a primitive has no rule for the platform."""
+    return isinstance(error, NotImplementedError) and "translation rule for primitive" in str(error)
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will split what is being lowered over several devices."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape.items()
+        return any(size > 1 for axis, size in sizes if axis not in context.manual_axes)
+    return bool(context.num_devices > 1)
+
+
+def no_mesh() -> Any:
+    """A context in which arrays are traced as if on one device."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def vary_alike(args: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, the arrays made to vary over the same mesh axes."""
+    axes = [jax.typeof(x).manual_axis_type.varying for x in args]
+    lacking = [tuple(frozenset().union(*axes) - own) for own in axes]
+    return [lax.pcast(x, a, to="varying") if a else x for x, a in zip(args, lacking, strict=True)]
+
+
+def varying_like(aval: Any, others: Sequence[Any]) -> Any:
+    """`aval` on the mesh of `others`, and varying as they do."""
+    like = next((other for other in others if not other.sharding.mesh.empty), None)
+    if like is None:
+        return aval
+    sharding = like.sharding.update(spec=jax.P(*[None] * aval.ndim))
+    return aval.update(sharding=sharding, manual_axis_type=like.manual_axis_type)
+
+
 def convert(x: Any, dtype: Any, weak_type: bool = False) -> Any:
     """A cast that can also set the weak type."""
     return lax.convert_element_type_p.bind(x, new_dtype=dtype, weak_type=weak_type, sharding=None)
 
 
 @contextlib.contextmanager
-def context_of(eqn: Equation) -> Iterator[None]:
+def context_of(eqn: Equation, *, mesh: bool = True) -> Iterator[None]:
     """Gives what is traced inside it the equation's source line, names and mesh."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-        with eqn.ctx.manager:
-            yield
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager, contextlib.nullcontext() if mesh else no_mesh():
+        yield
 
 
 def scopes_of(eqn: Equation) -> list[str]:

@@ -1,31 +1,202 @@
 """What each kind of device cannot do."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import importlib.metadata
+import os
+import types
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from rich.table import Table
+from rich.text import Text
 
-from . import names, ops
+from . import display, names, ops
+
+ENTRY_POINTS = "amptool.devices"
+BLACK_LIST_VARIABLE = "CUSTOM_DEVICE_BLACK_LIST"
+
+Ops = str | Iterable[str]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Device:
-    """A kind of device, and the ops for which it has no kernel in each 16-bit dtype."""
+    """A kind of device, described by what it cannot do.
+
+    Args:
+        name: What `device=` calls it, once it is registered.
+        platform: Its JAX platform, such as "cuda". If given, JAX is asked which ops have no
+            lowering there, on top of `missing`.
+        unsupported: For each 16-bit dtype, the ops that have no kernel in it and run in float32.
+            Linear algebra and FFTs are always among them.
+        missing: The ops that have no kernel at all, and run on the CPU.
+        cpu_ops: Its black list: ops that have a kernel, but are to run on the CPU all the same.
+
+    Example:
+        >>> import amptool, jax.numpy as jnp
+        >>> npu = amptool.Device("npu", unsupported={"bfloat16": "dot_general"}, missing=["sort"])
+        >>> wrapped = amptool.autocast(lambda x: jnp.sort(x), device=npu)
+        >>> [d.on_cpu for d in wrapped.explain(jnp.ones(3)).decisions]
+        [True]
+    """
 
     name: str
+    platform: str | None
     unsupported: Mapping[np.dtype[Any], frozenset[str]] = dataclasses.field(hash=False)
+    missing: frozenset[str]
+    cpu_ops: frozenset[str]
 
-    def lacks(self, op: str, dtype: np.dtype[Any]) -> bool:
-        return op in self.unsupported.get(dtype, ())
+    def __init__(
+        self,
+        name: str,
+        *,
+        platform: str | None = None,
+        unsupported: Mapping[Any, Ops] = types.MappingProxyType({}),
+        missing: Ops = (),
+        cpu_ops: Ops = (),
+    ) -> None:
+        if not (isinstance(name, str) and name.strip()):
+            raise ValueError(f"A device's name must be a string that is not empty, got {name!r}.")
+        if not isinstance(unsupported, Mapping):
+            raise ValueError(
+                f"unsupported maps a dtype to its ops, as in {{'bfloat16': ['tanh']}}, got"
+                f" {unsupported!r}."
+            )
+        lacking = dict.fromkeys(names.LOW_DTYPES.values(), ops.FLOAT32_ONLY)
+        for dtype, listed in unsupported.items():
+            lacking[names.low_dtype(dtype)] |= ops.parse("unsupported", listed)
+        platform = platform.strip() if platform else None
+        vars(self).update(
+            name=name.strip().lower(),
+            platform=_PLATFORMS.get((platform or "").lower(), platform),
+            unsupported=lacking,
+            missing=ops.parse("missing", missing),
+            cpu_ops=ops.parse("cpu_ops", cpu_ops),
+        )
+
+    def lacks(self, op: str, dtype: np.dtype[Any] | None) -> bool:
+        """Whether the device has no kernel for `op` in this dtype."""
+        return dtype is not None and op in self.unsupported.get(dtype, ())
 
 
-_NO_LOW_KERNEL = dict.fromkeys(names.LOW_DTYPES.values(), ops.FLOAT32_ONLY)
-_DEVICES = {name: Device(name, _NO_LOW_KERNEL) for name in ("cpu", "gpu", "tpu")}
+_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu": "tpu"}
+CPU = Device("cpu", platform="cpu")
+_BUILT_IN = {
+    "cpu": CPU,
+    "gpu": Device("gpu", platform="cuda", missing=("schur", "hessenberg")),
+    "rocm": Device("rocm", platform="rocm", missing=("schur", "hessenberg")),
+    "tpu": Device("tpu", platform="tpu", missing=("schur", "hessenberg", "eig", "tridiagonal")),
+}
+_registered = dict(_BUILT_IN)
+
+
+def register_device(device: Device) -> Device:
+    """Makes a device known by its name, in place of any other of that name. Returns it.
+
+    A package can do the same by naming a `Device` under the entry-point group "amptool.devices".
+
+    Example:
+        >>> import amptool
+        >>> _ = amptool.register_device(amptool.Device("my_npu", missing="sort"))
+        >>> "sort" in amptool.op_support("my_npu", "float32").unsupported
+        True
+    """
+    if not isinstance(device, Device):
+        raise TypeError(f"register_device takes an amptool.Device, got {device!r}.")
+    _registered[device.name] = device
+    return device
+
+
+def _plug_ins() -> dict[str, importlib.metadata.EntryPoint]:
+    return {e.name.lower(): e for e in importlib.metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def _named(name: object) -> Device:
+    key = name.strip().lower() if isinstance(name, str) else None
+    if key == "cuda" and key not in _registered:
+        key = "gpu"
+    if key not in _registered:
+        plug_ins = _plug_ins()
+        key = names.choose("device", name, [*_registered, *plug_ins])
+        loaded = plug_ins[key].load()
+        _registered[key] = register_device(loaded() if callable(loaded) else loaded)
+    return _registered[key]
 
 
 def resolve(device: Any) -> Device:
-    """The device that a user's `device=` means."""
-    name = getattr(device, "platform", device) or jax.default_backend()
-    return _DEVICES[names.choose("device", name, _DEVICES)]
+    """The device that a user's `device=` means. None is JAX's default one."""
+    if isinstance(device, Device):
+        return device
+    if device is None:
+        device = jax.config.jax_default_device or jax.local_devices()[0]
+    if not isinstance(device, jax.Device):
+        return _named(device)
+    platform = device.platform
+    if platform == "gpu" and "rocm" in device.client.platform_version:
+        platform = "rocm"
+    if platform.lower() in _registered or platform.lower() in _plug_ins():
+        return _named(platform)
+    described = (known for known in _registered.values() if known.platform == platform)
+    return next(described, None) or register_device(Device(platform, platform=platform))
+
+
+def black_list_from_environment() -> frozenset[str]:
+    """The ops that CUSTOM_DEVICE_BLACK_LIST names."""
+    listed = set()
+    for name in names.name_list(BLACK_LIST_VARIABLE, os.getenv(BLACK_LIST_VARIABLE, "").split(",")):
+        if op := ops.lookup(name):
+            listed.add(op)
+        else:
+            warnings.warn(
+                f"{BLACK_LIST_VARIABLE} has the unknown op {name!r}, which is ignored."
+                f"{ops.hint(name)} Separate ops with commas.",
+                stacklevel=4,
+            )
+    return frozenset(listed)
+
+
+class OpSupport(NamedTuple):
+    """Three sets of op names. It prints as a table."""
+
+    all: frozenset[str]
+    supported: frozenset[str]
+    unsupported: frozenset[str]
+
+    def __rich__(self) -> Table:
+        table = Table("", "count", "ops", show_lines=True)
+        for name, members in (("unsupported", self.unsupported), ("supported", self.supported)):
+            table.add_row(name, str(len(members)), Text(", ".join(sorted(members))))
+        return table
+
+    def __repr__(self) -> str:
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
+
+
+def op_support(device: Any, dtype: Any) -> OpSupport:
+    """The ops that run on a device in a dtype, and those that do not.
+
+    An op is unsupported if it has no kernel in that dtype, has none at all, or is black-listed.
+
+    Args:
+        device: A name, a `jax.Device` or a `Device`.
+        dtype: "bfloat16", "float16" or "float32".
+
+    Example:
+        >>> import amptool
+        >>> all_ops, supported, unsupported = amptool.op_support("gpu", "float16")
+        >>> "dot_general" in supported, "cholesky" in unsupported
+        (True, True)
+    """
+    device = resolve(device)
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
+    dtype = jnp.dtype(names.choose("dtype", name, [*names.LOW_DTYPES, "float32"]))
+    unsupported = device.unsupported.get(dtype, frozenset()) | device.missing | device.cpu_ops
+    if device.name != CPU.name:
+        unsupported |= black_list_from_environment()
+    return OpSupport(ops.ALL | unsupported, ops.ALL - unsupported, unsupported)

@@ -15,6 +15,10 @@ def _ops(text: str) -> frozenset[str]:
 # Run in 16 bits, where tensor cores make them fast.
 WHITE = _ops("dot_general conv_general_dilated ragged_dot_general")
 
+# What the attention rewrite makes of two of them and a softmax.
+ATTENTION = "attention"
+PRODUCTS = WHITE | {ATTENTION}
+
 # Add up many terms, which 16 bits would drop.
 SUMS = _ops("""
     reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp
@@ -52,6 +56,12 @@ COPIES = _ops("broadcast_in_dim gather tile")
 # Every op that is known to work on any floating dtype. The others keep their traced dtypes.
 RETYPABLE = WHITE | BLACK | ELEMENTWISE | SELECTIONS | MOVES
 
+# Talk to other devices.
+COLLECTIVES = _ops("""
+    psum psum_invariant pmax pmin pvary ppermute all_gather all_to_all reduce_scatter axis_index
+    sharding_constraint reshard
+""")
+
 # Have results of small magnitude, whatever their operands.
 BOUNDED = _ops("tanh logistic erf erfc atan sign sin cos sinpi cospi")
 
@@ -60,8 +70,15 @@ FLOAT32_ONLY = _ops("""
     cholesky eig eigh hessenberg householder_product lu ormqr qr schur svd
     tridiagonal tridiagonal_solve fft complex
 """)
-# Linear algebra that JAX refuses in 16 bits from 0.12 on, and emulates before.
-FLOAT32_ONLY_UPDATES = _ops("cholesky_update symmetric_product")
+# No other op's derivative uses these.
+NEVER_IN_DERIVATIVES = _ops("eig hessenberg schur tridiagonal")
+
+# Have one lowering for all platforms, so JAX need not be asked whether a device has them.
+PORTABLE = RETYPABLE | _ops("""
+    convert_element_type bitcast_convert_type iota and or not xor reduce_and reduce_or shift_left
+    shift_right_logical shift_right_arithmetic random_seed random_split random_fold_in random_bits
+    random_wrap random_unwrap pure_callback io_callback device_put
+""")
 
 # Primitives that no public module of JAX exports.
 _UNEXPORTED = _ops("""

@@ -1,6 +1,7 @@
 """The options of `autocast`, checked and frozen."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from . import devices, names, ops
 
 LEVELS = ("O0", "OD", "O1", "O2")
+REWRITES = ("attention", "conv_transpose", "label_lookup")
 
 Names = str | Iterable[str]
 
@@ -26,10 +28,48 @@ class Policy:
     scopes: tuple[str, ...]
     # None stands for JAX's default back end, which a decorator must not start at import time.
     named_device: devices.Device | None
+    # None stands for those that pay on the device.
+    rewrites: frozenset[str] | None
+    fallback: bool
+    cpu_ops: frozenset[str]
+    environment_ops: frozenset[str]
+    # Whether an autocast around this one must leave its dtypes alone.
+    settles: bool = True
+    # The messages given so far, so that one wrapper gives each of them once.
+    said: set[str] = dataclasses.field(default_factory=set, compare=False)
 
-    @property
+    @functools.cached_property
     def device(self) -> devices.Device:
         return self.named_device or devices.resolve(None)
+
+    def for_this_call(self) -> "Policy":
+        """The policy with its device fixed, since the default one can change between calls."""
+        return dataclasses.replace(self, named_device=devices.resolve(self.named_device))
+
+    @functools.cached_property
+    def black_list(self) -> frozenset[str]:
+        """The ops that have to run on the CPU, whether or not the device has them."""
+        listed = self.cpu_ops | self.device.cpu_ops
+        return listed if self.on_cpu_already else listed | self.environment_ops
+
+    @functools.cached_property
+    def on_cpu_already(self) -> bool:
+        return self.device.name == devices.CPU.name
+
+    @functools.cached_property
+    def barred_from_derivatives(self) -> frozenset[str]:
+        barred = (self.black_list | self.device.missing) - ops.NEVER_IN_DERIVATIVES
+        return frozenset() if self.on_cpu_already else barred
+
+    def singles_out(self, op: str) -> bool:
+        """Whether the user or the device has a special word for an op."""
+        listed = self.custom_black | self.black_list | self.device.missing
+        return op in listed or self.device.lacks(op, self.dtype)
+
+    def first_time(self, message: str) -> bool:
+        is_new = message not in self.said
+        self.said.add(message)
+        return is_new
 
 
 def make_policy(
@@ -40,7 +80,11 @@ def make_policy(
     custom_black_list: Names = (),
     use_promote: bool | None = None,
     full_precision_scopes: Names = (),
+    rewrites: bool | Names = True,
     device: Any = None,
+    fallback: bool = True,
+    cpu_ops: Names = (),
+    settles: bool = True,
 ) -> Policy:
     """Checks the options of `autocast`, which documents them."""
     level = names.choose("level", level, LEVELS)
@@ -53,6 +97,8 @@ def make_policy(
         )
     if use_promote not in (None, True, False):
         raise ValueError(f"use_promote must be True, False or None, got {use_promote!r}.")
+    if fallback not in (True, False):
+        raise ValueError(f"fallback must be True or False, got {fallback!r}.")
     if level == "OD" and (white or black):
         warnings.warn(
             "Level OD always uses the default op lists, so custom_white_list and custom_black_list"
@@ -68,4 +114,17 @@ def make_policy(
         promote=level != "O2" if use_promote is None else bool(use_promote),
         scopes=names.name_list("full_precision_scopes", full_precision_scopes),
         named_device=None if device is None else devices.resolve(device),
+        rewrites=_parse_rewrites(rewrites, level),
+        fallback=bool(fallback),
+        cpu_ops=ops.parse("cpu_ops", cpu_ops),
+        environment_ops=devices.black_list_from_environment(),
+        settles=settles,
     )
+
+
+def _parse_rewrites(rewrites: bool | Names, level: str) -> frozenset[str] | None:
+    listed = () if isinstance(rewrites, bool) else names.name_list("rewrites", rewrites)
+    chosen = frozenset(names.choose("A rewrite", name, REWRITES) for name in listed)
+    if level == "O0":
+        return frozenset()
+    return None if rewrites is True else chosen

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 
 from .. import names, ops
-from .plan import first_dtype, hidden_products, source_of
+from .plan import first_dtype, hidden_products
 from .planner import Planner
 from .regions import in_scope
 from .roles import Role
+from .sources import source_of
 
 
 def warnings_for(planner: Planner) -> Iterator[str]:
@@ -20,12 +21,12 @@ def warnings_for(planner: Planner) -> Iterator[str]:
 def _nothing_lowered(planner: Planner) -> Iterator[str]:
     causes = []
     for node, (role, reason, asked) in planner.castings.items():
-        if node.op in ops.WHITE:
+        if node.op in ops.PRODUCTS:
             if role is Role.WHITE or node.region.settled:
                 return
             if not asked and jnp.issubdtype(first_dtype(node.eqn), jnp.floating):
                 causes.append((node, f"{node.op}: {reason}"))
-        elif role is Role.FIXED and not node.region.full_precision and any(hidden_products(node)):
+        elif not (asked or node.region.full_precision) and any(hidden_products(node)):
             causes.append((node, f"it is inside {node.op}, which runs as written"))
     if causes:
         node, cause = causes[0]

@@ -17,9 +17,11 @@ from jax.tree_util import Partial
 
 from .. import compat
 from ..compat import Equation, Program
+from .blocks import block_of
 from .casts import cast
 from .demands import Demand
 from .graph import castable_dtype
+from .placement import graph_for
 from .planner import Planner
 from .ranges import PLAIN
 from .steps import Block, Site, Step, Supply
@@ -82,9 +84,9 @@ def custom_vjp(run: Run, eqn: Equation, step: Step, args: list[Any]) -> list[Any
         program = make_program(linearise, *(x.aval for x in eqn.invars))
         saved = [y.aval for y in compat.jaxpr_of(program).outvars[len(eqn.outvars) :]]
         demands = [*site.outputs, *[Demand(kept=True)] * len(saved)]
-        planner = Planner(program, site.policy, site.region, site.inputs, demands)
-        results = run(program, planner.block(restore=False), [x.value for x in primals])
-        supplies = planner.supplies()[len(eqn.outvars) :]
+        planner = _plan(program, site, site.inputs, demands)
+        results = run(program, block_of(planner, restore=False), [x.value for x in primals])
+        supplies = list(map(planner.supply, planner.graph.root.outputs[len(eqn.outvars) :]))
 
         def pull(residuals: list[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
             given = [i for i in _inexact(eqn.outvars) if not isinstance(cotangents[i], SymbolicZero)]
@@ -122,7 +124,7 @@ def _primal(run: Run, eqn: Equation, step: Step) -> Callable[..., list[Any]]:
     def primal(*args: Any) -> list[Any]:
         return run(program, step.bodies[0], args)
 
-    primal.__name__ = primal.__qualname__ = compat.jaxpr_of(program).debug_info.func_name
+    primal.__name__ = primal.__qualname__ = compat.name_of(program)
     return primal
 
 
@@ -134,8 +136,13 @@ def _plan_and_run(
     inputs: Sequence[Supply],
     outputs: Sequence[Demand],
 ) -> list[Any]:
-    planner = Planner(program, site.policy, site.region, inputs, outputs)
-    return run(program, planner.block(restore=False), args)
+    return run(program, block_of(_plan(program, site, inputs, outputs), restore=False), args)
+
+
+def _plan(
+    program: Program, site: Site, inputs: Sequence[Supply], outputs: Sequence[Demand]
+) -> Planner:
+    return Planner(graph_for(program, site.policy, site.region), site.policy, inputs, outputs)
 
 
 def _as_planned(results: Sequence[Any], eqn: Equation, step: Step) -> list[Any]:

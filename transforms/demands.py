@@ -39,7 +39,12 @@ class Demands:
         def flow(field: str, seeds: list[Value], through: Callable[[Node], bool]) -> set[Value]:
             return upstream([*seeds, *(y for y, d in outputs if getattr(d, field))], through)
 
-        white = [x for n, c in castings.items() if c.role is Role.WHITE for x in n.floats]
+        white = [
+            x
+            for node, casting in castings.items()
+            if casting.role is Role.WHITE
+            for x in (node.floats[:3] if node.op == ops.ATTENTION else node.floats)  # Not its bias.
+        ]
         self.onward = flow("onward", white, lambda node: True)
         self.direct = flow("direct", white, self._follows)
         self.kept = flow("kept", self._read_exactly(), lambda node: node.op in _SELECTING)

@@ -23,6 +23,8 @@ CASTABLE = frozenset({F32, *names.LOW_DTYPES.values()})
 
 # The ops of the nodes that stand for no equation of their own.
 LINK, CARRY = "<link>", "<carry>"
+# The parameter by which a rewritten equation names the function to call in its primitive's place.
+IMPLEMENTATION = "amptool_implementation"
 
 
 def castable_dtype(aval: Any) -> np.dtype[Any] | None:
@@ -65,18 +67,26 @@ class Node:
             if not self.bodies:
                 value.consumers.append(self)
 
+    def callers(self) -> Iterator["Node"]:
+        """The equations that this one is nested in, innermost first."""
+        node = self.parent
+        while node:
+            yield node
+            node = node.parent
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Body:
     """One jaxpr at one call site, with a node for each equation."""
 
+    program: compat.Program
     inputs: Sequence[Value]
     nodes: list[Node]
     outputs: list[Value]
 
 
 class Graph:
-    """The dataflow of a program.
+    """The dataflow of a program. It does not look inside the primitives named in `whole`.
 
     Attributes:
         root: The program, nested as it was traced.
@@ -84,7 +94,8 @@ class Graph:
             consumers, except on the way round a loop.
     """
 
-    def __init__(self, program: compat.Program, region: Region) -> None:
+    def __init__(self, program: compat.Program, region: Region, whole: frozenset[str]) -> None:
+        self._whole = whole
         self.nodes: list[Node] = []
         inputs = [Value(v.aval) for v in compat.jaxpr_of(program).invars]
         self.root = self._body(program, inputs, region, None)
@@ -105,14 +116,14 @@ class Graph:
             node = Node(eqn.primitive.name, eqn, region.around(eqn), parent)
             operands = [read(atom) for atom in eqn.invars]
             construct = compat.construct_of(eqn)
-            if construct is None or _draws_random_numbers(eqn):
+            if construct is None or node.op in self._whole or _draws_random_numbers(eqn):
                 self._add(node, operands, eqn.outvars)
             else:
                 _EXPANSIONS.get(construct, Graph._call)(self, node, operands)
                 node.read(operands)
             env.update(zip(eqn.outvars, node.outputs, strict=True))
             nodes.append(node)
-        return Body(inputs, nodes, [read(atom) for atom in jaxpr.outvars])
+        return Body(program, inputs, nodes, [read(atom) for atom in jaxpr.outvars])
 
     def _add(self, node: Node, operands: Iterable[Value], outvars: Iterable[Any]) -> None:
         node.read(operands)

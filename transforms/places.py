@@ -124,7 +124,7 @@ def choose_places(devices: Any, num_stages: int, interleaved: bool) -> list[Plac
 
 
 def _default_devices(num_stages: int, interleaved: bool) -> list[Any]:
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.default_device.value
     local: list[Any] = jax.local_devices(backend=getattr(default, "platform", default))
     if not interleaved:
         return [local[stage % len(local)] for stage in range(num_stages)]

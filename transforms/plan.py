@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import os
-import sysconfig
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +9,13 @@ import jax
 import numpy as np
 
 from .. import compat, names, ops
-from .graph import CARRY, LINK, Node, equations_inside
+from .graph import CARRY, IMPLEMENTATION, LINK, Node, equations_inside
+from .placement import cause_in_derivative
 from .planner import Planner
+from .rewrites.base import Rewrite
+from .rewrites.driver import Rewriter
 from .roles import contracted_size, shape_of
+from .sources import source_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +49,12 @@ class Plan:
         decisions: One for each op, in program order, looking inside jit, control flow and
             custom derivatives.
         rewrites: One entry for each place where a subgraph was replaced.
+        declined: The near misses: places that a rewrite left alone, each with the reason.
     """
 
     decisions: tuple[Decision, ...]
-    rewrites: tuple[Any, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
+    declined: tuple[Rewrite, ...] = ()
 
     @property
     def low_precision_flops(self) -> float:
@@ -59,8 +63,9 @@ class Plan:
         return low / (sum(d.flops for d in self.decisions) or 1)
 
 
-def describe(planner: Planner) -> Plan:
-    return Plan(tuple(d for node in planner.graph.nodes for d in _decisions(node, planner)))
+def describe(planner: Planner, rewriter: Rewriter) -> Plan:
+    decisions = (d for node in planner.graph.nodes for d in _decisions(node, planner))
+    return Plan(tuple(decisions), rewriter.applied, rewriter.declined)
 
 
 def _decisions(node: Node, planner: Planner) -> Iterator[Decision]:
@@ -69,11 +74,14 @@ def _decisions(node: Node, planner: Planner) -> Iterator[Decision]:
     dtype, reason = planner.choices[node]
     source, scope, repeats = source_of(node), node.region.scope, _repeats(node)
     dtype = dtype or first_dtype(node.eqn)
-    yield Decision(node.op, dtype, reason, source, scope, flops=repeats * flops_of(node.eqn))
-    for eqn in hidden_products(node):
-        reason = f"inside {node.op}, which runs as written"
+    moved = node in planner.moves
+    if cause := not moved and cause_in_derivative(node.eqn, planner.policy):
+        reason += f"; {cause}"
+    yield Decision(node.op, dtype, reason, source, scope, moved, repeats * flops_of(node.eqn))
+    for eqn in equations_inside(node.eqn) if moved else hidden_products(node):
+        why = f"inside {node.op}: {reason}"
         flops = repeats * flops_of(eqn)
-        yield Decision(eqn.primitive.name, first_dtype(eqn), reason, source, scope, flops=flops)
+        yield Decision(eqn.primitive.name, first_dtype(eqn), why, source, scope, moved, flops)
 
 
 def hidden_products(node: Node) -> Iterator[compat.Equation]:
@@ -91,6 +99,8 @@ def first_dtype(eqn: compat.Equation) -> Any:
 
 
 def flops_of(eqn: compat.Equation) -> int:
+    if eqn.primitive.name == ops.ATTENTION:
+        return int(eqn.params[IMPLEMENTATION].flops)
     if eqn.primitive.name not in ops.WHITE:
         return 0
     sizes = (*shape_of(eqn.outvars[0]), contracted_size(eqn))
@@ -102,28 +112,5 @@ def _known(size: Any) -> int:
     return 1 if jax.export.is_symbolic_dim(size) else int(size)
 
 
-def _callers(node: Node | None) -> Iterator[Node]:
-    while node:
-        yield node
-        node = node.parent
-
-
 def _repeats(node: Node) -> int:
-    return math.prod(_known(n.eqn.params["length"]) for n in _callers(node) if n.op == "scan")
-
-
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "chex", "amptool")
-_LIBRARY_PARTS = tuple(f"-packages{os.sep}{name}{os.sep}" for name in _LIBRARIES)
-_LIBRARY_ROOTS = (os.path.dirname(jax.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<frozen")
-
-
-def _is_users(file: str) -> bool:
-    if f"-packages{os.sep}" in file:
-        return not any(part in file for part in _LIBRARY_PARTS)
-    return not file.startswith((*_LIBRARY_ROOTS, sysconfig.get_path("stdlib")))
-
-
-def source_of(node: Node) -> str:
-    """The user's line that led to a node: not the line in JAX or Flax that made it."""
-    frames = (frame for caller in _callers(node) for frame in compat.frames_of(caller.eqn))
-    return next((f"{file}:{line}" for file, line in frames if _is_users(file)), "unknown:0")
+    return math.prod(_known(n.eqn.params["length"]) for n in node.callers() if n.op == "scan")

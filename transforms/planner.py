@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import compat, ops
-from ..compat import Construct
+from .. import ops
 from ..policy import Policy
-from . import regions
+from . import placement
 from .demands import RETURNED, Demand, Demands
-from .graph import F32, TRANSPARENT, Body, Graph, Node, Value, downstream
+from .graph import F32, Graph, Node, Value, downstream
 from .ranges import Kind, Ranges, input_range
-from .regions import Region
-from .roles import Role, casting_of, keeps_wide_result
-from .steps import Block, Dtype, Site, Step, Supply
+from .roles import Role, casting_of, casting_on_cpu, keeps_wide_result
+from .steps import Dtype, Supply
 
 
 class Choice(NamedTuple):
@@ -24,26 +22,26 @@ class Planner:
     """Plans a program when it is made.
 
     Args:
-        program: What to plan.
+        graph: What to plan.
         policy: The user's options.
-        region, inputs, outputs: The program's surroundings, where it is a custom derivative's
-            rule. By default it is a whole function.
+        inputs, outputs: The program's surroundings, where it is a custom derivative's rule. By
+            default it is a whole function.
 
     Attributes:
+        moves: The nodes that run on the CPU, each with its cause.
         castings: The role of each node.
         choices: The dtype and reason for each node.
     """
 
     def __init__(
         self,
-        program: compat.Program,
+        graph: Graph,
         policy: Policy,
-        region: Region = Region(),  # noqa: B008
         inputs: Sequence[Supply] | None = None,
         outputs: Sequence[Demand] | None = None,
     ) -> None:
         self.policy = policy
-        self.graph = Graph(program, region)
+        self.graph = graph
         root = self.graph.root
         if inputs is None:
             inputs = [
@@ -53,8 +51,12 @@ class Planner:
             outputs = [RETURNED] * len(root.outputs)
         given = dict(zip(root.inputs, inputs, strict=True))
 
-        self.castings = {node: casting_of(node, policy) for node in self.graph.nodes}
-        products = [node.outputs[0] for node in self.graph.nodes if node.op in ops.WHITE]
+        self.moves = moves = placement.moves(graph, policy)
+        self.castings = {
+            node: casting_on_cpu(node, moves[node], policy) if node in moves else casting_of(node, policy)
+            for node in graph.nodes
+        }
+        products = [node.outputs[0] for node in self.graph.nodes if node.op in ops.PRODUCTS]
         self._activations = downstream([*products, *(x for x in given if given[x].activation)])
         self._ranges = Ranges(
             self.castings, self._activations, {x: given[x].range for x in given}, policy.dtype
@@ -152,7 +154,7 @@ class Planner:
 
     def _record(self, node: Node) -> None:
         """Notes what a node's choice means for its outputs."""
-        role, dtype = self.castings[node].role, self._result_dtype(node)
+        role, dtype = self.castings[node].role, self.result_dtype(node)
         exact = role in (Role.MOVE, Role.LINK) or (role is Role.CAST and dtype == F32)
         for y in node.outputs:
             if not y.traced:
@@ -161,10 +163,10 @@ class Planner:
                 self._dtypes[y] = dtype
             if exact and node.floats and all(map(self._is_low, node.floats)):
                 self._widened.add(y)
-            if node.op in ops.WHITE or (role is Role.MOVE and node.floats[0] in self._product_results):
+            if node.op in ops.PRODUCTS or (role is Role.MOVE and node.floats[0] in self._product_results):
                 self._product_results.add(y)
 
-    def _result_dtype(self, node: Node) -> Dtype:
+    def result_dtype(self, node: Node) -> Dtype:
         role = self.castings[node].role
         if role is Role.CAST:
             return F32 if self._ranges.undoes_upcast(node) else node.outputs[0].traced
@@ -172,57 +174,10 @@ class Planner:
             return F32
         return self.choices[node].dtype
 
-    def block(self, *, restore: bool = True) -> Block:
-        """The plan for the walker. Its outputs get their traced dtypes back if `restore`."""
-        block = self._block(self.graph.root)
-        return block._replace(outputs=(None,) * len(block.outputs)) if restore else block
+    def demand(self, value: Value) -> Demand:
+        return self._demands[value]
 
-    def supplies(self) -> list[Supply]:
-        """What is known of the program's outputs, for a program that goes on from them."""
-        return list(map(self._supply, self.graph.root.outputs))
-
-    def _block(self, body: Body, transparent: bool = True) -> Block:
-        outputs = [self._change(y) if transparent else None for y in body.outputs]
-        steps = [self._nested(node) if node.bodies else self._step(node) for node in body.nodes]
-        return Block(tuple(map(self._change, body.inputs)), tuple(steps), tuple(outputs))
-
-    def _change(self, value: Value) -> Dtype:
-        dtype = self.dtype_of(value)
-        return None if dtype is value.traced or dtype == value.traced else dtype
-
-    def _step(self, node: Node) -> Step | None:
-        dtype = self.choices[node].dtype
-        if dtype is None:
-            return None
-        result = self._result_dtype(node)
-        if all(x.traced == dtype for x in node.floats) and not any(map(self._change, node.outputs)):
-            return Step() if regions.has_backup_mark(node.eqn) else None
-        spread = ()
-        if dtype != F32 and node.op in ops.ELEMENTWISE and node.outputs[0].traced:
-            shape = node.outputs[0].aval.shape
-            spread = tuple(
-                i
-                for i, x in enumerate(node.inputs)
-                if x.traced and x.aval.shape != shape and x.constant is None
-            )
-        return Step(dtype, result, spread)
-
-    def _nested(self, node: Node) -> Step | None:
-        construct = compat.construct_of(node.eqn)
-        bodies = tuple(self._block(body, construct in TRANSPARENT) for body in node.bodies)
-        has_rules = construct in (Construct.CUSTOM_JVP, Construct.CUSTOM_VJP)
-        if has_rules and self.policy.level != "O0" and not node.region.settled:
-            inputs = tuple(map(self._supply, node.inputs))
-            outputs = tuple(self._demands[y] for y in node.outputs)
-            # The scope is kept only if it matters, so that equal layers get equal plans.
-            region = node.region if self.policy.scopes else node.region._replace(scope="")
-            return Step(bodies=bodies, site=Site(self.policy, region, inputs, outputs))
-        # The walker marks a scan's body as settled, even if it changes nothing else.
-        if construct is not Construct.SCAN and all(body.changes_nothing for body in bodies):
-            return None
-        return Step(bodies=bodies)
-
-    def _supply(self, value: Value) -> Supply:
+    def supply(self, value: Value) -> Supply:
         if not value.traced:
             return Supply(None, input_range(value))
         activation = value in self._activations

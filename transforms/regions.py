@@ -49,6 +49,11 @@ def in_scope(scope: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(f"//{scope}//", f"*/{pattern.strip('/')}/*")
 
 
+def settled(mark: bool) -> contextlib.AbstractContextManager[Any]:
+    """If `mark`, tells an outer autocast to leave alone what is traced inside."""
+    return jax.named_scope(AUTOCAST) if mark else contextlib.nullcontext()
+
+
 def has_backup_mark(eqn: compat.Equation) -> bool:
     return _METADATA in compat.metadata_of(eqn)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .. import compat, ops
+from .. import compat, devices, ops
 from ..policy import Policy
 from .graph import CARRY, F32, LINK, Node, castable_dtype
 from .regions import in_scope
@@ -30,15 +30,27 @@ class Casting(NamedTuple):
     asked: bool = False  # Whether the user's own options or code made it so.
 
 
+def casting_on_cpu(node: Node, cause: str, policy: Policy) -> Casting:
+    """The role of a node that has left the device. A CPU gains nothing by 16 bits."""
+    as_written = policy.level == "O0" or node.region.settled or node.op not in ops.RETYPABLE
+    if as_written or _uncastable_float(node) or not node.floats:
+        lacking = any(devices.CPU.lacks(node.op, x.traced) for x in node.floats)
+        return Casting(Role.BLACK if lacking else Role.FIXED, cause, asked=True)
+    return Casting(Role.BLACK, cause, asked=True)
+
+
 def casting_of(node: Node, policy: Policy) -> Casting:
     """The role of a node, by precedence: regions, the device, custom lists, default lists."""
     op, eqn = node.op, node.eqn
     if op in (LINK, CARRY):
         return Casting(Role.LINK)
-    if policy.level == "O0":
-        return Casting(Role.FIXED, "level O0 changes nothing", asked=True)
-    if node.region.settled:
-        return Casting(Role.FIXED, "an inner autocast decides", asked=True)
+    if op == ops.ATTENTION:
+        return Casting(Role.WHITE, "rewritten: 16-bit matmuls around a float32 softmax")
+    if policy.level == "O0" or node.region.settled:
+        if reason := _no_kernel(node, policy, None):
+            return Casting(Role.BLACK, reason)
+        reason = "an inner autocast decides" if node.region.settled else "runs as written"
+        return Casting(Role.FIXED, reason, asked=True)
     if op == "convert_element_type" and _retypes(node):
         return Casting(Role.CAST, "explicit cast")
     if other := _uncastable_float(node):
@@ -46,9 +58,7 @@ def casting_of(node: Node, policy: Policy) -> Casting:
     if not node.floats:
         return Casting(Role.FIXED, "no floating operand")
 
-    lacking = next(
-        (d for d in (policy.dtype, node.floats[0].traced) if d and policy.device.lacks(op, d)), None
-    )
+    lacking = _no_kernel(node, policy, policy.dtype)
     retypable = op in ops.RETYPABLE or op == "convert_element_type"
     if not (retypable or lacking) or eqn.params.get("out_dtype"):
         return Casting(Role.FIXED, _why_fixed(node))
@@ -58,7 +68,7 @@ def casting_of(node: Node, policy: Policy) -> Casting:
         if in_scope(node.region.scope, pattern):
             return Casting(Role.BLACK, f"in the full-precision scope {pattern!r}", asked=True)
     if lacking:
-        return Casting(Role.BLACK, f"unsupported: {policy.device.name} has no {lacking} kernel")
+        return Casting(Role.BLACK, lacking)
     if op in policy.custom_black:
         return Casting(Role.BLACK, "on the custom black list", asked=True)
     if op in ops.WHITE:
@@ -70,6 +80,19 @@ def casting_of(node: Node, policy: Policy) -> Casting:
     if op == "mul" and node.inputs[0] is node.inputs[1]:
         return Casting(Role.BLACK, "a square")
     return Casting(Role.FOLLOW if op in ops.ELEMENTWISE or op in ops.SELECTIONS else Role.MOVE)
+
+
+def _no_kernel(node: Node, policy: Policy, target: Any) -> str | None:
+    """Why the device cannot run a node in its traced dtype or the target, if it cannot."""
+    device = policy.device
+    for dtype in (target, *(x.traced for x in node.floats)):
+        if device.lacks(node.op, dtype) and _can_widen(node):
+            return f"unsupported in {dtype}: {device.name} has no 16-bit kernel for {node.op}"
+    return None
+
+
+def _can_widen(node: Node) -> bool:
+    return node.op in ops.RETYPABLE or not (node.eqn.effects or compat.inner_jaxprs(node.eqn))
 
 
 def _retypes(node: Node) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from .. import compat
+from .. import compat, display
 from .graph import equations_inside
 from .plan import first_dtype
 from .tracing import trace
@@ -52,6 +52,12 @@ class OperatorStats(Mapping[str, OpCounts]):
         for op, counts in self.items():
             table.add_row(Text(op), *map(str, dataclasses.astuple(counts)))
         return table
+
+    def __repr__(self) -> str:
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
 
 
 def collect_operator_stats(fn: Callable[..., Any]) -> Callable[..., OperatorStats]:

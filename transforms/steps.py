@@ -1,5 +1,6 @@
 """The plan as the walker reads it: pure, hashable data in the shape of the jaxpr."""
 
+import enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,12 @@ class Site(NamedTuple):
     outputs: tuple[Demand, ...]
 
 
+class Place(enum.Enum):
+    DEVICE = enum.auto()
+    HOST = enum.auto()
+    DERIVATIVE_ON_HOST = enum.auto()
+
+
 class Step(NamedTuple):
     """How to run one equation.
 
@@ -41,6 +48,9 @@ class Step(NamedTuple):
             summed in float32.
         bodies: How to run the programs inside it.
         site: Set for a custom derivative.
+        place: Where it runs.
+        refusal: The error to raise in place of moving its derivative to the host.
+        mark: Whether its bodies are to be marked as settled.
     """
 
     dtype: Dtype = None
@@ -48,6 +58,9 @@ class Step(NamedTuple):
     spread: tuple[int, ...] = ()
     bodies: tuple["Block", ...] = ()
     site: Site | None = None
+    place: Place = Place.DEVICE
+    refusal: str | None = None
+    mark: bool = False
 
 
 class Block(NamedTuple):

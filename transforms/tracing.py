@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.tree_util import Partial
 
 from .. import compat
@@ -62,6 +63,12 @@ def as_pytree(fn: Any) -> Any:
     if inspect.ismethod(fn) and is_stateful(fn.__self__):
         return Partial(fn.__func__, fn.__self__)
     return fn
+
+
+def fresh_copy(tree: Any) -> Any:
+    """A function or its arguments, with copies of the NNX objects that a call would update."""
+    objects, rebuild = partition(as_pytree(tree), is_stateful)
+    return rebuild(nnx.clone(objects)) if objects else tree
 
 
 def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

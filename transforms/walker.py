@@ -1,7 +1,5 @@
 """Runs a jaxpr as its plan says: one evaluation loop, and a rule for each higher-order primitive."""
 
-import collections
-import contextlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,74 +11,82 @@ from jax.extend import core
 
 from .. import compat, ops
 from ..compat import Construct, Equation, Program
-from . import custom_rules, regions
-from .casts import cast, retyped_aval
-from .graph import F32, TRANSPARENT, castable_dtype
-from .steps import Block, Dtype, Step
+from . import custom_rules, host, regions
+from .casts import retyped_aval
+from .environment import Environment, variables_of
+from .graph import F32, IMPLEMENTATION, TRANSPARENT
+from .steps import Block, Place, Step
 from .tracing import make_program
 
 
-def run(program: Program, block: Block, args: Sequence[Any]) -> list[Any]:
-    """Evaluates `program`, with the duties of `eval_jaxpr`: source lines, names, dead values."""
+def run(program: Program, block: Block, args: Sequence[Any], *, hosted: bool = False) -> list[Any]:
+    """Evaluates `program`, with the duties of `eval_jaxpr`: source lines, names, dead values.
+
+    `hosted` says that the program is on its way to the CPU already.
+    """
     jaxpr = compat.jaxpr_of(program)
-    env = _Environment(jaxpr)
+    env = Environment(jaxpr.eqns, jaxpr.outvars)
     env.write([*jaxpr.constvars, *jaxpr.invars], [*compat.consts_of(program), *args])
-    for eqn, step in zip(jaxpr.eqns, block.steps, strict=True):
-        with compat.context_of(eqn), regions.without_backup_mark(eqn):
-            env.write(eqn.outvars, _apply(eqn, step or Step(), env))
-        env.release(eqn.invars)
+    _evaluate(list(zip(jaxpr.eqns, block.steps, strict=True)), env, hosted)
     return [env.read(y, dtype) for y, dtype in zip(jaxpr.outvars, block.outputs, strict=True)]
 
 
-class _Environment:
-    """The live values of one jaxpr, read in whichever dtype a step wants."""
-
-    def __init__(self, jaxpr: core.Jaxpr) -> None:
-        atoms = [atom for eqn in jaxpr.eqns for atom in eqn.invars] + list(jaxpr.outvars)
-        self._uses = collections.Counter(a for a in atoms if not isinstance(a, core.Literal))
-        self._values: dict[Any, Any] = {}
-        self._widened: dict[Any, Any] = {}
-
-    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
-        for var, value in zip(variables, values, strict=True):
-            if uses := self._uses[var]:
-                # A gradient is summed in the dtype that its readers share. One addition rounds
-                # once either way; XLA cancels the casts of the forward pass.
-                shared = uses > 2 and castable_dtype(var.aval) == F32
-                self._values[var] = cast(value, var.aval) if shared else value
-
-    def read(self, atom: Any, dtype: Dtype) -> Any:
-        if isinstance(atom, core.Literal):
-            changes = dtype and castable_dtype(atom.aval) not in (None, dtype)
-            return np.asarray(atom.val, F32).astype(dtype) if changes else atom.val
-        value = self._values[atom]
-        if (dtype or castable_dtype(atom.aval)) != F32 or value.dtype == F32:
-            return cast(value, atom.aval, dtype)
-        if atom not in self._widened:
-            self._widened[atom] = cast(value, atom.aval, F32)
-        return cast(self._widened[atom], atom.aval, dtype)
-
-    def release(self, atoms: Sequence[Any]) -> None:
-        for atom in atoms:
-            if not isinstance(atom, core.Literal):
-                self._uses[atom] -= 1
-                if not self._uses[atom]:
-                    del self._values[atom]
-                    self._widened.pop(atom, None)
+Work = list[tuple[Equation, Step | None]]
 
 
-def _apply(eqn: Equation, step: Step, env: _Environment) -> list[Any]:
+def _evaluate(work: Work, env: Environment, hosted: bool) -> None:
+    trip: Work = []  # Work for the CPU waits until its results are needed, to go in one trip.
+    awaited: set[Any] = set()
+    for eqn, step in work:
+        if step and step.place is Place.HOST and not hosted:
+            trip.append((eqn, step))
+            awaited.update(eqn.outvars)
+            continue
+        if trip and not awaited.isdisjoint(variables_of(eqn.invars)):
+            _make_trip(trip, env)
+            trip, awaited = [], set()
+        with compat.context_of(eqn, mesh=not hosted), regions.without_backup_mark(eqn):
+            env.write(eqn.outvars, _apply(eqn, step or Step(), env, hosted))
+        env.release(eqn.invars)
+    if trip:
+        _make_trip(trip, env)
+
+
+def _make_trip(trip: Work, env: Environment) -> None:
+    eqns = [eqn for eqn, _ in trip]
+    made = dict.fromkeys(y for eqn in eqns for y in eqn.outvars)
+    reads = [x for eqn in eqns for x in variables_of(eqn.invars)]
+    inputs = [x for x in dict.fromkeys(reads) if x not in made]
+    with compat.context_of(eqns[0]):
+        args = [env.read_as_is(x) for x in inputs]
+        env.release(reads)
+        outputs = [y for y in made if env.is_needed(y)]
+
+        def on_cpu(*args: Any) -> list[Any]:
+            local = Environment(eqns, outputs)
+            local.write(inputs, args)
+            _evaluate(trip, local, hosted=True)
+            return [local.read_as_is(y) for y in outputs]
+
+        env.write(outputs, host.on_host(on_cpu, args) if outputs else [])
+
+
+def _apply(eqn: Equation, step: Step, env: Environment, hosted: bool) -> list[Any]:
     if step.bodies:
         construct = compat.construct_of(eqn)
         assert construct
         dtypes = step.bodies[0].inputs if construct in TRANSPARENT else [None] * len(eqn.invars)
         args = [env.read(x, dtype) for x, dtype in zip(eqn.invars, dtypes, strict=True)]
+        if hosted:
+            return run(compat.programs_of(eqn)[0], step.bodies[0], args, hosted=True)
         return _RULES[construct](eqn, step, args)
     args = [
         _spread(env.read(x, F32), eqn, step) if i in step.spread else env.read(x, step.dtype)
         for i, x in enumerate(eqn.invars)
     ]
-    return _bind_retyped(eqn, step, args) if step.dtype else compat.bind(eqn, args)
+    if step.place is Place.DERIVATIVE_ON_HOST:
+        return host.with_derivative_on_host(lambda *xs: _bind(eqn, step, xs), args, step.refusal)
+    return _bind(eqn, step, args)
 
 
 def _spread(x: Any, eqn: Equation, step: Step) -> Any:
@@ -99,45 +105,46 @@ _SCATTERS = {
 }
 
 
-def _bind_retyped(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:
-    op, params = eqn.primitive.name, eqn.params
-    if op in ops.WHITE:
+def _bind(eqn: Equation, step: Step, args: Sequence[Any]) -> list[Any]:
+    op, changes = eqn.primitive.name, {}
+    if step.result and op in ops.WHITE:
         # With a float32 result, both matmuls of the backward pass would be float32 too.
-        return compat.bind(eqn, args, preferred_element_type=step.result)
-    if op == "convert_element_type" and step.result:
-        return compat.bind(eqn, args, new_dtype=step.result)
-    if op in _SCATTERS:
-        options = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
-        return [_SCATTERS[op](*args, params["dimension_numbers"], **options)]
-    return compat.bind(eqn, args)
+        changes["preferred_element_type"] = step.result
+    elif step.result and op == "convert_element_type":
+        changes["new_dtype"] = step.result
+    elif step.result and op in _SCATTERS:
+        options = {key: eqn.params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
+        return [_SCATTERS[op](*args, eqn.params["dimension_numbers"], **options)]
+    if IMPLEMENTATION in eqn.params:
+        params = {**eqn.params, **changes}
+        return [params.pop(IMPLEMENTATION)(*args, **params)]
+    return compat.bind(eqn, args, **changes)
 
 
 # JAX's own caches go by the identity of a jaxpr, so a body that is planned the same way twice
 # has to give the same jaxpr twice. An entry lives as long as the body that it came from.
-_retraced: weakref.WeakKeyDictionary[core.Jaxpr, dict[Block, Program]] = weakref.WeakKeyDictionary()
+_retraced: weakref.WeakKeyDictionary[core.Jaxpr, dict[Any, Program]] = weakref.WeakKeyDictionary()
 
 
-def _retrace(program: Program, block: Block, *, mark: bool = False) -> Program:
+def _retrace(program: Program, block: Block, mark: bool) -> Program:
     """The jaxpr of running `program` by its plan."""
     jaxpr = compat.jaxpr_of(program)
     cache = _retraced.setdefault(jaxpr, {})
-    if (retraced := cache.get(block)) is None:
+    if (retraced := cache.get((block, mark))) is None:
 
         def body(*args: Any) -> list[Any]:
-            with jax.named_scope(regions.AUTOCAST) if mark else contextlib.nullcontext():
+            with regions.settled(mark):
                 return run(program, block, args)
 
         avals = [retyped_aval(x.aval, d) for x, d in zip(jaxpr.invars, block.inputs, strict=True)]
-        retraced = cache[block] = make_program(body, *avals)
+        retraced = cache[block, mark] = make_program(body, *avals)
     return retraced
 
 
 def _swap(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:
     """Replaces the programs inside and nothing else, so names, shardings and policies survive."""
-    # `grad` hoists work out of a scan without the scopes around it, so its body is marked too.
-    mark = eqn.primitive.name == "scan"
     pairs = zip(compat.programs_of(eqn), step.bodies, strict=True)
-    return compat.bind_programs(eqn, args, [_retrace(p, block, mark=mark) for p, block in pairs])
+    return compat.bind_programs(eqn, args, [_retrace(p, block, step.mark) for p, block in pairs])
 
 
 def _control_flow(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:

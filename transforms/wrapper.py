@@ -12,9 +12,12 @@ from flax import nnx
 
 from ..policy import Names, Policy, make_policy
 from . import advice, regions, walker
+from .blocks import block_of
 from .linen_state import call_lifted
+from .placement import graph_for
 from .plan import Plan, describe
 from .planner import Planner
+from .rewrites.driver import Rewriter
 from .tracing import trace
 
 P = ParamSpec("P")
@@ -26,11 +29,10 @@ class Autocast(Generic[P, R]):
 
     __wrapped__: Callable[P, R]
 
-    def __init__(self, fn: Callable[P, R], policy: Policy, said: set[str]) -> None:
+    def __init__(self, fn: Callable[P, R], policy: Policy) -> None:
         # A function's attributes are marks such as `linen.compact`; a module's are its state.
         functools.update_wrapper(self, fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
         self.policy = policy
-        self._said = said  # The warnings given so far.
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = call_lifted(self._run, self.__wrapped__, args, kwargs)
@@ -38,9 +40,9 @@ class Autocast(Generic[P, R]):
 
     def _run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with trace(fn, args, kwargs) as call:
-            block = self._plan(call.program).block()
-            with jax.named_scope(regions.AUTOCAST):
-                outputs = walker.run(call.program, block, call.inputs)
+            planner, rewriter = self._plan(call.program)
+            with regions.settled(self.policy.settles):
+                outputs = walker.run(rewriter.program, block_of(planner), call.inputs)
             return call.finish(outputs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -49,20 +51,24 @@ class Autocast(Generic[P, R]):
         Arrays may be given as `jax.ShapeDtypeStruct`s.
         """
         with trace(self.__wrapped__, args, kwargs) as call:
-            return describe(self._plan(call.program))
+            return describe(*self._plan(call.program))
 
-    def _plan(self, program: Any) -> Planner:
-        planner = Planner(program, self.policy)
+    def _plan(self, program: Any) -> tuple[Planner, Rewriter]:
+        policy = self.policy.for_this_call()
+        graph = graph_for(program, policy, regions.Region())
+        rewriter = Rewriter(graph, policy)
+        if rewriter.program is not program:
+            graph = graph_for(rewriter.program, policy, regions.Region())
+        planner = Planner(graph, policy)
         for message in advice.warnings_for(planner):
-            if message not in self._said:
-                self._said.add(message)
+            if policy.first_time(message):
                 warnings.warn(message, stacklevel=5)
-        return planner
+        return planner, rewriter
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Autocast[..., R]":
         if instance is None or not inspect.isfunction(inspect.unwrap(self.__wrapped__)):
             return self
-        return Autocast(types.MethodType(self.__wrapped__, instance), self.policy, self._said)
+        return Autocast(types.MethodType(self.__wrapped__, instance), self.policy)
 
     def __repr__(self) -> str:
         return f"autocast({self.__wrapped__!r}, {self.policy.level!r}, '{self.policy.dtype}')"
@@ -87,12 +93,17 @@ class AutocastModule(Autocast[P, R]):
 
     @classmethod
     def tree_unflatten(cls, policy: Policy, children: Any) -> "AutocastModule[..., Any]":
-        return cls(children[0], policy, set())
+        return cls(children[0], policy)
 
 
 def wrap(fn: Callable[P, R], policy: Policy) -> Autocast[P, R]:
+    if not callable(fn):
+        raise TypeError(
+            f"The first argument must be a function, got {fn!r}. As a decorator with options,"
+            " name them: @autocast(level='OD')."
+        )
     is_leaf = jax.tree_util.all_leaves([fn])
-    return (Autocast if is_leaf else AutocastModule)(fn, policy, set())
+    return (Autocast if is_leaf else AutocastModule)(fn, policy)
 
 
 @overload
@@ -162,13 +173,35 @@ def autocast(  # type: ignore[misc]
         custom_black_list=custom_black_list,
         use_promote=use_promote,
         full_precision_scopes=full_precision_scopes,
+        rewrites=rewrites,
         device=device,
+        fallback=fallback,
     )
-    if fn is None:
-        return functools.partial(wrap, policy=policy)
-    if not callable(fn):
-        raise TypeError(
-            f"autocast takes a function first, got {fn!r}. As a decorator with options, name"
-            " them: @autocast(level='OD')."
-        )
-    return wrap(fn, policy)
+    return functools.partial(wrap, policy=policy) if fn is None else wrap(fn, policy)
+
+
+@overload
+def cpu_fallback(fn: Callable[P, R], *, cpu_ops: Names = ..., device: Any = ...) -> Autocast[P, R]: ...
+@overload
+def cpu_fallback(
+    fn: None = None, *, cpu_ops: Names = ..., device: Any = ...
+) -> Callable[[Callable[P, R]], Autocast[P, R]]: ...
+def cpu_fallback(fn: Any = None, *, cpu_ops: Names = (), device: Any = None) -> Any:
+    """Runs on the CPU the ops of a function that the device cannot or must not run.
+
+    This is the placement of `autocast` alone: it narrows nothing. A moved op's derivatives move
+    with it.
+
+    Args:
+        fn: The function to transform.
+        cpu_ops: Ops to add to the device's black list, as `CUSTOM_DEVICE_BLACK_LIST` does.
+        device: The device to plan for, as in `autocast`.
+
+    Example:
+        >>> import amptool, jax, jax.numpy as jnp
+        >>> sqrtm = amptool.cpu_fallback(jax.scipy.linalg.sqrtm, device="gpu")
+        >>> {d.primitive for d in sqrtm.explain(jnp.eye(2)).decisions if d.on_cpu}
+        {'schur'}
+    """
+    policy = make_policy("O0", "bfloat16", cpu_ops=cpu_ops, device=device, settles=False)
+    return functools.partial(wrap, policy=policy) if fn is None else wrap(fn, policy)

@@ -1,0 +1,313 @@
+"""The attention rewrite: what it matches, what it leaves, and what the replacement means.
+
+On a CPU the XLA reference stands in cuDNN's place. On a GPU the same tests run cuDNN.
+"""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from helpers import eps, error, every_level, rand
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+
+import amptool
+
+B, T, H, D = 2, 10, 4, 16
+Q, K, V = (4 * rand(seed, B, T, H, D) for seed in range(3))
+CAUSAL = np.tri(T, dtype=bool)
+VALID = np.arange(T) < np.array([[T], [6]])  # The second sequence is padded at its end.
+PADDING = VALID[:, None, None, :]
+BOTH_PADDED = VALID[:, None, :, None] & PADDING  # Its padded queries see no key.
+LEFT_PADDING = PADDING[..., ::-1]  # With a causal mask, its first queries see no key.
+BIAS = 4 * rand(3, 1, H, T, T)
+MIN = jnp.finfo(jnp.float32).min
+
+
+def attend(q, k, v, edit=lambda s: s / 4, softmax=jax.nn.softmax):
+    weights = softmax(edit(jnp.einsum("bthd,bshd->bhts", q, k)))
+    return jnp.einsum("bhts,bshd->bthd", weights, v)
+
+
+def edited(edit):
+    return lambda q, k, v, *terms: attend(q, k, v, lambda s: edit(s / 4, *terms))
+
+
+def heads_first(q, k, v):
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    return jax.nn.softmax(q @ k.swapaxes(-1, -2) / jnp.sqrt(q.shape[-1]), axis=-1) @ v
+
+
+def keys_first(q, k, v):
+    scores = jnp.where(CAUSAL.T[:, None, :, None], jnp.einsum("bshd,bthd->sbth", k, q) / 4, -1e9)
+    return jnp.einsum("bshd,sbth->hbtd", v, jax.nn.softmax(scores, axis=0))
+
+
+def grouped_by_einsum(q, k, v):
+    q = q.reshape(B, T, 2, 2, D) / 4
+    weights = jax.nn.softmax(jnp.einsum("btkgd,bskd->bkgts", q, k[:, :, :2]))
+    return jnp.einsum("bkgts,bskd->btkgd", weights, v[:, :, :2])
+
+
+def one_key_head(q, k, v):
+    scores = jnp.einsum("bthd,bsd->bhts", q, k[:, :, 0]) / 4
+    return jnp.einsum("bhts,bsd->bthd", jax.nn.softmax(jnp.where(CAUSAL, scores, MIN)), v[:, :, 0])
+
+
+def by_hand(scores):
+    e = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def scanned(q, k, v):
+    mask = jnp.tril(jnp.ones((T, T), bool))
+    layer = jax.checkpoint(edited(lambda s: jnp.where(mask, s, -1e9)))
+    return lax.scan(lambda q, _: (q + layer(q, k, v), None), q, length=2)[0]
+
+
+dpa = jax.nn.dot_product_attention
+# Name -> the function, its further arguments, and whether the kernel is told that it is causal.
+FORMS = {
+    "jax.nn": (dpa, (), False),
+    "jax.nn causal": (functools.partial(dpa, is_causal=True), (), True),
+    "jax.nn grouped": (lambda q, k, v: dpa(q, k[:, :, :2], v[:, :, :2], is_causal=True), (), True),
+    "jax.nn left-padded": (lambda *x: dpa(*x[:3], mask=x[3], is_causal=True), (LEFT_PADDING,), True),
+    "jax.nn bias and mask": (lambda *x: dpa(*x[:4], mask=x[4]), (BIAS, BOTH_PADDED), False),
+    "jax.nn lengths": (lambda *x: dpa(*x[:3], key_value_seq_lengths=x[3]), (np.int32([7, 3]),), False),
+    "jax.nn window": (functools.partial(dpa, local_window_size=(2, 1)), (), False),
+    "linen causal": (
+        lambda *x: linen.dot_product_attention(*x, mask=linen.make_causal_mask(jnp.ones((B, T)))),
+        (),
+        True,
+    ),
+    "linen padded": (
+        lambda *x: linen.dot_product_attention(*x[:3], mask=linen.make_attention_mask(x[3], x[3])),
+        (VALID,),
+        False,
+    ),
+    "nnx padded": (lambda *x: nnx.dot_product_attention(*x[:3], mask=x[3]), (BOTH_PADDED,), False),
+    "heads first": (heads_first, (), False),
+    "keys first": (keys_first, (), True),
+    "grouped by einsum": (grouped_by_einsum, (), False),
+    "one key head": (one_key_head, (), True),
+    "no batch or heads": (lambda q, k, v: jax.nn.softmax(q[0, 0] @ k[0, 1].T / 4) @ v[0, 1], (), False),
+    "batch of one": (lambda q, k, v: dpa(q[:1], k[:1], v[:1], is_causal=True), (), True),
+    "one query": (lambda q, k, v: attend(q[:, :1], k, v), (), False),
+    "odd lengths": (lambda q, k, v: attend(q[:, :7], k[:, :9], v[:, :9]), (), False),
+    "odd causal": (lambda *x: dpa(*(y[:, :9] for y in x), is_causal=True), (), True),
+    "odd masked": (lambda *x: dpa(*(y[:, :9] for y in x[:3]), mask=x[3]), (PADDING[..., :9],), False),
+    "odd head sizes": (lambda q, k, v: attend(q[..., :5], k[..., :5], v[..., :12]), (), False),
+    "softmax by hand": (functools.partial(attend, softmax=by_hand), (), False),
+    "dropping mask": (edited(lambda s, drop: jnp.where(drop, -jnp.inf, s)), (~PADDING,), False),
+    "scale after mask": (lambda *x: attend(*x, lambda s: jnp.where(CAUSAL, s, -1e9) / 4), (), True),
+    "added causal": (edited(lambda s: s + jnp.triu(jnp.full((T, T), -jnp.inf), 1)), (), True),
+    "nearly causal": (edited(lambda s: jnp.where(np.tri(T, k=1, dtype=bool), s, -1e9)), (), False),
+    "added padding": (edited(lambda s, m: s - 1e9 * (1.0 - m)), (PADDING,), False),
+    "added, rows masked": (edited(lambda s, m: s + jnp.where(m, 0, -1e9)), (BOTH_PADDED,), False),
+    "causal, then added": (
+        edited(lambda s, m: jnp.where(CAUSAL, s, -1e9) + jnp.where(m, 0, -1e9)),
+        (LEFT_PADDING,),
+        True,
+    ),
+    "large offsets": (edited(lambda s: jnp.where(CAUSAL, s + (500.0 + np.arange(T)), MIN)), (), True),
+    "jit": (jax.jit(attend), (), False),
+    "scan and remat": (scanned, (), True),
+}
+
+
+def for_gpu(fn, level="O1", dtype="float16", **options):
+    return amptool.autocast(fn, level, dtype, device="gpu", **options)
+
+
+def results(fn, *args):
+    """The output, and the gradients for all floating arguments."""
+    floats = [i for i, x in enumerate(args) if x.dtype == jnp.float32]
+
+    def loss(*args):
+        y = fn(*args)
+        return jnp.sum(y * rand(9, *y.shape)), y
+
+    gradients, y = jax.jit(jax.grad(loss, floats, has_aux=True))(*args)
+    return y, *gradients
+
+
+def assert_close(actual, expected, dtype="float16"):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert error(a, e) < 3 * eps(dtype)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_form_is_matched_and_means_the_same(name):
+    fn, extra, causal = FORMS[name]
+    plan = for_gpu(fn).explain(Q, K, V, *extra)
+    assert [(r.name, "causal" in r.reason) for r in plan.rewrites] == [("attention", causal)]
+    assert "exp" not in {d.primitive for d in plan.decisions}
+    assert plan.low_precision_flops == 1
+    assert_close(results(for_gpu(fn), Q, K, V, *extra), results(fn, Q, K, V, *extra))
+
+
+@every_level
+def test_every_level_in_bfloat16(level):
+    fn = FORMS["jax.nn left-padded"][0]
+    wrapped, args = for_gpu(fn, level, "bfloat16"), (Q, K, V, LEFT_PADDING)
+    assert len(wrapped.explain(*args).rewrites) == 1
+    assert_close(results(wrapped, *args), results(fn, *args), "bfloat16")
+
+
+def test_a_bias_that_is_not_learned():
+    def fn(q, k, v):
+        return dpa(q, k, v, bias=BIAS)
+
+    assert_close(results(for_gpu(fn), Q, K, V), results(fn, Q, K, V))
+
+
+def test_library_layers():
+    x, key = 4 * rand(0, B, T, 32), jax.random.key(0)
+    layer = linen.MultiHeadDotProductAttention(4)
+    variables = layer.init(key, x)
+    nnx_layer = nnx.MultiHeadAttention(4, 32, decode=False, rngs=nnx.Rngs(0))
+    eqx_layer = eqx.nn.MultiheadAttention(4, 32, key=key)
+    for fn in (
+        lambda x: layer.apply(variables, x),
+        lambda x: nnx_layer(x, mask=CAUSAL),
+        jax.vmap(lambda x: eqx_layer(x, x, x, mask=CAUSAL)),
+    ):
+        assert len(for_gpu(fn).explain(x).rewrites) == 1
+        assert_close(results(for_gpu(fn), x), results(fn, x))
+
+
+def test_a_causal_mask_is_not_materialised():
+    long = jax.ShapeDtypeStruct((1, 2048, 2, 8), jnp.float32)
+    wrapped = for_gpu(functools.partial(dpa, is_causal=True))
+    gradient = jax.grad(lambda *x: wrapped(*x).sum(), (0, 1, 2))
+    assert "2048,2048" not in str(jax.make_jaxpr(gradient)(long, long, long))
+
+
+def with_weights(q, k, v):
+    weights = jax.nn.softmax(jnp.einsum("bthd,bshd->bhts", q, k) / 4)
+    return jnp.einsum("bhts,bshd->bthd", weights, v) + weights.max()
+
+
+def dropped_out(scores):
+    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, (T, T)), by_hand(scores) / 0.9, 0)
+
+
+def partly_full_precision(q, k, v):
+    return attend(q, k, v, softmax=amptool.full_precision(jax.nn.softmax))
+
+
+@jax.custom_jvp
+def straight_through(scores):
+    return jax.nn.softmax(scores)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), *tangents))
+
+NEAR_MISSES = {
+    "used elsewhere": with_weights,
+    "another axis": functools.partial(attend, softmax=lambda s: jax.nn.softmax(s, axis=-2)),
+    "dropout": functools.partial(attend, softmax=dropped_out),
+    "tanh": edited(lambda s: 5 * jnp.tanh(s / 5)),
+    "full-precision": partly_full_precision,
+    "does not mask": edited(lambda s: jnp.where(CAUSAL, s, -2.0)),
+    "no positive constant": lambda q, k, v: attend(q, k, v, lambda s: s * jnp.cos(q[0, 0, 0, 0]) / 4),
+    "custom derivative": functools.partial(attend, softmax=straight_through),
+    "head size": lambda *x: attend(*(jnp.tile(y, 17) for y in x), lambda s: s / 68),
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_near_miss_stays_as_it_is(reason):
+    fn = NEAR_MISSES[reason]
+    plan = for_gpu(fn).explain(Q, K, V)
+    assert plan.rewrites == ()
+    assert [reason in near.reason for near in plan.declined] == [True]
+    assert plan.decisions == for_gpu(fn, rewrites=False).explain(Q, K, V).decisions
+
+
+def test_returned_weights_are_a_use():
+    def fn(q, k, v):
+        weights = jax.nn.softmax(q @ k.T)
+        return weights @ v, weights
+
+    assert for_gpu(fn).explain(Q[0, 0], K[0, 0], V[0, 0]).rewrites == ()
+
+
+def test_a_sum_over_the_wrong_axis_is_no_softmax():
+    def lookalike(scores):
+        return jnp.exp(scores) / jnp.exp(scores).sum(-1)[:, :, None, :]
+
+    assert for_gpu(functools.partial(attend, softmax=lookalike)).explain(Q, K, V).rewrites == ()
+
+
+def mesh(axis_type):
+    return jax.make_mesh((2,), ("d",), (axis_type,), devices=jax.devices("cpu")[:2])
+
+
+def test_shardings(on_cpu):
+    auto, rows = mesh(AxisType.Auto), jax.P("d")
+    constrained = edited(lambda s: lax.with_sharding_constraint(s, NamedSharding(auto, rows)))
+    assert "sharding_constraint" in for_gpu(constrained).explain(Q, K, V).declined[0].reason
+
+    fn, args = FORMS["jax.nn left-padded"][0], jax.device_get((Q, K, V, LEFT_PADDING))
+    mapped = for_gpu(jax.shard_map(fn, mesh=auto, in_specs=rows, out_specs=rows))
+    assert len(mapped.explain(*args).rewrites) == 1
+    assert_close(results(mapped, *args), results(fn, *args))
+
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        plan = for_gpu(attend).explain(*jax.device_put(args[:3], rows))
+    assert "explicit mesh" in plan.declined[0].reason
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda q: jax.jvp(lambda q: f(q, K, V), (q,), (K,)),
+        lambda f: jax.grad(lambda q: jnp.sum(V * jax.grad(lambda q: jnp.sum(K * f(q, K, V)))(q))),
+        lambda f: lambda q: jax.jvp(jax.grad(lambda q: jnp.sum(K * f(q, K, V))), (q,), (V,)),
+        lambda f: lambda q: jax.vmap(f, (1, None, None))(jnp.stack([q, V], 1), K, V),
+        lambda f: lambda q: jax.vmap(jax.vjp(f, q, K, V)[1])(jnp.stack([q, V])),
+    ],
+    ids=["jvp", "grad of grad", "jvp of grad", "vmap", "vmap of vjp"],
+)
+def test_other_transformations(transform):
+    fn = edited(lambda s: jnp.where(BOTH_PADDED, s, -1e9))
+    assert_close(jax.jit(transform(for_gpu(fn)))(Q), transform(fn)(Q))
+
+
+def test_without_jit():
+    assert_close(jax.grad(lambda q: for_gpu(attend)(q, K, V)[0, 0, 0, 0])(Q), jax.grad(lambda q: attend(q, K, V)[0, 0, 0, 0])(Q))
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [
+        ({"device": "gpu"}, 1),
+        ({"device": "cpu"}, 0),
+        ({"device": "cpu", "rewrites": " Attention"}, 1),
+        ({"device": "gpu", "rewrites": False}, 0),
+        ({"device": "gpu", "rewrites": ["conv_transpose"]}, 0),
+        ({"device": "gpu", "level": "O0"}, 0),
+        ({"device": "gpu", "custom_black_list": "dot_general"}, 0),
+    ],
+)
+def test_options_choose_the_rewrites(options, count):
+    assert len(amptool.autocast(attend, **options).explain(Q, K, V).rewrites) == count
+
+
+def test_unknown_rewrite():
+    with pytest.raises(ValueError, match="Did you mean 'attention'"):
+        amptool.autocast(attend, rewrites=["flash_attention"])
+
+
+@pytest.mark.gpu
+def test_the_gpu_runs_cudnn_once_each_way_and_the_cpu_still_works():
+    wrapped = amptool.autocast(functools.partial(dpa, is_causal=True))
+    gradient = jax.jit(jax.value_and_grad(lambda *x: jnp.sum(wrapped(*x) ** 2)))
+    assert gradient.lower(Q, K, V).compile().as_text().count('call_target="__cudnn$fmha') == 2
+    on_cpu = gradient(*jax.device_put((Q, K, V), jax.devices("cpu")[0]))
+    assert_close(gradient(Q, K, V), on_cpu, "bfloat16")

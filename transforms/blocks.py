@@ -1,0 +1,81 @@
+"""Lays a planner's choices out in the shape of the jaxpr, for the walker."""
+
+from .. import compat, ops
+from ..compat import Construct
+from . import placement, regions
+from .graph import F32, IMPLEMENTATION, TRANSPARENT, Body, Node, Value
+from .planner import Planner
+from .steps import Block, Dtype, Place, Site, Step
+
+_AS_TRACED = Step()
+
+
+def block_of(planner: Planner, *, restore: bool = True) -> Block:
+    """The plan for a whole program. Its outputs get their traced dtypes back if `restore`."""
+    return _block(planner, planner.graph.root, restore)
+
+
+def _block(planner: Planner, body: Body, restore: bool) -> Block:
+    return Block(
+        tuple(_change(planner, x) for x in body.inputs),
+        tuple((_nested if node.bodies else _leaf)(planner, node) for node in body.nodes),
+        tuple(None if restore else _change(planner, y) for y in body.outputs),
+    )
+
+
+def _change(planner: Planner, value: Value) -> Dtype:
+    dtype = planner.dtype_of(value)
+    return None if dtype is value.traced or dtype == value.traced else dtype
+
+
+def _leaf(planner: Planner, node: Node) -> Step | None:
+    step, policy = _retyping(planner, node), planner.policy
+    if node in planner.moves:
+        return step if policy.on_cpu_already else step._replace(place=Place.HOST)
+    if cause := placement.cause_in_derivative(node.eqn, policy):
+        refusal = None if policy.fallback else placement.refusal(node, cause)
+        return step._replace(place=Place.DERIVATIVE_ON_HOST, refusal=refusal)
+    # The walker has to visit these, even where their dtypes stay.
+    marked = IMPLEMENTATION in node.eqn.params or regions.has_backup_mark(node.eqn)
+    return None if step is _AS_TRACED and not marked else step
+
+
+def _retyping(planner: Planner, node: Node) -> Step:
+    dtype = planner.choices[node].dtype
+    # A fused attention casts its own operands: its bias stays float32.
+    if dtype is None or node.op == ops.ATTENTION:
+        return _AS_TRACED
+    same_inputs = all(x.traced == dtype for x in node.floats)
+    if same_inputs and not any(_change(planner, y) for y in node.outputs):
+        return _AS_TRACED
+    spread: tuple[int, ...] = ()
+    if dtype != F32 and node.op in ops.ELEMENTWISE and node.outputs[0].traced:
+        shape = node.outputs[0].aval.shape
+        spread = tuple(
+            i
+            for i, x in enumerate(node.inputs)
+            if x.traced and x.aval.shape != shape and x.constant is None
+        )
+    return Step(dtype, planner.result_dtype(node), spread)
+
+
+def _nested(planner: Planner, node: Node) -> Step | None:
+    construct, policy = compat.construct_of(node.eqn), planner.policy
+    bodies = tuple(_block(planner, body, construct not in TRANSPARENT) for body in node.bodies)
+    unchanged = all(body.changes_nothing for body in bodies)
+    if construct in compat.CUSTOM_DERIVATIVES:
+        as_written = policy.level == "O0" or node.region.settled
+        if as_written and unchanged and not policy.barred_from_derivatives:
+            return None
+        # The scope is kept only if it matters, so that equal layers get equal plans.
+        region = node.region if policy.scopes else node.region._replace(scope="")
+        inputs, outputs = map(planner.supply, node.inputs), map(planner.demand, node.outputs)
+        return Step(bodies=bodies, site=Site(policy, region, tuple(inputs), tuple(outputs)))
+    # `grad` hoists work out of a scan without the scopes around it.
+    if construct is Construct.SCAN and policy.settles:
+        return Step(bodies=bodies, mark=True)
+    if unchanged:
+        return None
+    # A function that has moved as a whole can share a trip with its neighbours.
+    moved = construct is Construct.JIT and all(s and s.place is Place.HOST for s in bodies[0].steps)
+    return Step(bodies=bodies, place=Place.HOST if moved else Place.DEVICE)

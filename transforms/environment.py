@@ -1,0 +1,60 @@
+"""The values of a jaxpr while it is being evaluated."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+from ..compat import Equation
+from .casts import cast
+from .graph import F32, castable_dtype
+from .steps import Dtype
+
+
+def variables_of(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+
+class Environment:
+    """The live values of one jaxpr, read in whichever dtype a step wants."""
+
+    def __init__(self, eqns: Sequence[Equation], outputs: Sequence[Any]) -> None:
+        atoms = [atom for eqn in eqns for atom in eqn.invars]
+        self._uses = collections.Counter(variables_of([*atoms, *outputs]))
+        self._values: dict[Any, Any] = {}
+        self._widened: dict[Any, Any] = {}
+
+    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        for var, value in zip(variables, values, strict=True):
+            if uses := self._uses[var]:
+                # A gradient is summed in the dtype that its readers share. One addition rounds
+                # once either way; XLA cancels the casts of the forward pass.
+                shared = uses > 2 and castable_dtype(var.aval) == F32
+                self._values[var] = cast(value, var.aval) if shared else value
+
+    def read(self, atom: Any, dtype: Dtype) -> Any:
+        if isinstance(atom, core.Literal):
+            changes = dtype and castable_dtype(atom.aval) not in (None, dtype)
+            return np.asarray(atom.val, F32).astype(dtype) if changes else atom.val
+        value = self._values[atom]
+        if (dtype or castable_dtype(atom.aval)) != F32 or value.dtype == F32:
+            return cast(value, atom.aval, dtype)
+        if atom not in self._widened:
+            self._widened[atom] = cast(value, atom.aval, F32)
+        return cast(self._widened[atom], atom.aval, dtype)
+
+    def read_as_is(self, var: Any) -> Any:
+        return self._values[var]
+
+    def is_needed(self, var: Any) -> bool:
+        return self._uses[var] > 0
+
+    def release(self, atoms: Sequence[Any]) -> None:
+        """Counts one use of each, and drops the values that have none left."""
+        for var in variables_of(atoms):
+            self._uses[var] -= 1
+            if not self._uses[var]:
+                self._values.pop(var, None)
+                self._widened.pop(var, None)

@@ -1,0 +1,104 @@
+"""What a rewrite rule gives back, and the checks that all rules make."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+from ... import compat
+from ...policy import Policy
+from ..graph import Body, Node, Value
+from ..placement import cause_to_move
+from ..regions import in_scope
+from .constants import Constants
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewrite:
+    """One place where a rewrite applies, or nearly does.
+
+    Attributes:
+        name: The rewrite's name, as `rewrites=` takes it.
+        source: "file:line" of the user's code.
+        reason: What was done there, or why nothing was.
+    """
+
+    name: str
+    source: str
+    reason: str
+
+
+class Match(NamedTuple):
+    """How to replace an equation.
+
+    The walker calls `implementation` as it would bind the primitive: on the operands, with the
+    parameters as keywords. It is hashable, so that equal layers can share a rewritten jaxpr.
+
+    Attributes:
+        implementation: The faster equivalent.
+        summary: What it is, for the plan.
+        fused: Where it stands for several equations: the op that they become, and its operands.
+    """
+
+    implementation: Callable[..., Any]
+    summary: str
+    fused: tuple[str, list[Value]] | None = None
+
+
+class Declined(Exception):
+    """The code looks like a rule's pattern, but a precondition fails. The message says which."""
+
+
+@dataclasses.dataclass
+class Scene:
+    """What a rule may consult: the jaxpr that its equation is in, and the whole program's facts."""
+
+    policy: Policy
+    body: Body
+    constants: Constants
+    returned: set[Value]
+
+    @functools.cached_property
+    def atoms(self) -> dict[Value, Any]:
+        """The values that this jaxpr can name, and their names."""
+        atoms: dict[Value, Any] = {}
+        for node in self.body.nodes:
+            for value, atom in zip(
+                (*node.inputs, *node.outputs), (*node.eqn.invars, *node.eqn.outvars), strict=True
+            ):
+                atoms.setdefault(value, atom)
+        return atoms
+
+
+# Gives None for an equation that is not what the rule looks for.
+Rule = Callable[[Node, Scene], Match | None]
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def require_free_hand(nodes: Iterable[Node], policy: Policy) -> None:
+    """Declines code that the user, or the device, has a say over."""
+    for node in nodes:
+        region = node.region
+        scoped = any(in_scope(region.scope, pattern) for pattern in policy.scopes)
+        require(not (region.full_precision or scoped), "it is in a full-precision region")
+        require(not region.settled, "an inner autocast decides")
+        require(not cause_to_move(node.eqn, policy), f"{node.op} runs on the CPU")
+        for value in (*node.inputs, *node.outputs):
+            require(not any(value.aval.sharding.spec), "it is sharded over an explicit mesh")
+            symbolic = any(map(jax.export.is_symbolic_dim, value.aval.shape))
+            require(not symbolic, "it has a symbolic shape")
+            require(value.aval.size, "it is empty")
+
+
+def require_no_custom_rule(node: Node) -> None:
+    for caller in node.callers():
+        require(
+            compat.construct_of(caller.eqn) not in compat.CUSTOM_DERIVATIVES,
+            "it is inside a custom derivative",
+        )
