@@ -184,6 +184,17 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return bool(context.num_devices > 1)
 
 
+def with_known_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """The context of a program for one device, fit to lower a `custom_partitioning` in.
+
+    JAX supplies the devices only if it sees one in the jaxpr. Only their number matters.
+    """
+    if isinstance(ctx.module_context.axis_context, mlir.SPMDAxisContext):
+        return ctx
+    one = mlir.ShardingContext(1, (jax.local_devices()[0],))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=one))
+
+
 def no_mesh() -> Any:
     """A context in which arrays are traced as if on one device."""
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))

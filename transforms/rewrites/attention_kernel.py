@@ -211,8 +211,10 @@ def _primitive(
     def lower_for_cuda(ctx: Any, *args: Any, edits: Edits) -> Any:
         # cuDNN's partitioning raises unless queries, keys and values end up sharded alike.
         usable = cudnn_can_run(max(x.shape[3] for x in ctx.avals_in[:3])) and not compat.is_partitioned(ctx)
-        chosen = _on_cudnn(flash, reference) if flash and usable else reference
-        return mlir.lower_fun(chosen)(ctx, *args, edits=edits)
+        if not (flash and usable):
+            return mlir.lower_fun(reference)(ctx, *args, edits=edits)
+        rule = mlir.lower_fun(_on_cudnn(flash, reference))
+        return rule(compat.with_known_device(ctx), *args, edits=edits)
 
     mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
     return primitive

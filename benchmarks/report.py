@@ -1,0 +1,74 @@
+"""The speed benchmark's tables and chart."""
+
+import pathlib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .method import WORKLOADS
+
+Rows = Sequence[dict[str, Any]]
+START, END = "<!-- speed -->", "<!-- /speed -->"
+RATIOS = (("O2", "torch.compile"), ("O2", "hand-cast"), ("OD", "float32"))
+
+
+def _table(title: str, columns: Iterable[str], lines: Iterable[Sequence[str]]) -> str:
+    head = [title, *columns]
+    rule = ["---", *["--:"] * (len(head) - 1)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (head, rule, *lines))
+
+
+def tables(rows: Rows) -> str:
+    models, columns = (list(dict.fromkeys(row[key] for row in rows)) for key in ("model", "column"))
+    cells = {(row["model"], row["column"]): row for row in rows if "failure" not in row}
+
+    def figures(title: str, key: str, form: str) -> str:
+        def cell(model: str, column: str) -> str:
+            return format(cells[model, column][key], form) if (model, column) in cells else "failed"
+
+        lines = ([WORKLOADS[m].title, *(cell(m, c) for c in columns)] for m in models)
+        return _table(title, columns, lines)
+
+    def ratio(model: str, ours: str, theirs: str) -> str:
+        known = (model, ours) in cells and (model, theirs) in cells
+        return f"{cells[model, theirs]['ms'] / cells[model, ours]['ms']:.2f}x" if known else ""
+
+    about = dict.fromkeys(row[key] for key in ("card", "version") for row in cells.values())
+    parts = [
+        f"{', '.join(about)}, bfloat16.",
+        figures("Time, ms", "ms", ".1f"),
+        _table(
+            "Speed-up",
+            (f"{ours} over {theirs}" for ours, theirs in RATIOS),
+            ([WORKLOADS[m].title, *(ratio(m, *pair) for pair in RATIOS)] for m in models),
+        ),
+        figures("Peak memory, GiB", "gib", ".1f"),
+        figures("Compile time, s", "compile_s", ".0f"),
+        figures("Gradient error", "gradient_error", ".1%"),
+    ]
+    return "\n\n".join(parts)
+
+
+def chart(rows: Rows, path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure  # Only a full run needs it.
+
+    colours = {"OD": "#7fb0e0", "O1": "#4a8ccb", "O2": "#1c5fa8"}
+    figure = Figure(figsize=(12, 2.8), layout="constrained")
+    for axes, (model, workload) in zip(
+        figure.subplots(1, len(WORKLOADS), sharey=True), WORKLOADS.items(), strict=True
+    ):
+        times = {row["column"]: row["ms"] for row in reversed(rows) if row["model"] == model}
+        fill = [colours.get(c, "#e08a4a" if "torch" in c else "#a0a0a0") for c in times]
+        labels = [f"amptool {c}" if c in colours else c for c in times]
+        axes.bar_label(axes.barh(labels, list(times.values()), color=fill), fmt="%.1f", padding=2)
+        axes.set(title=workload.title, xticks=[], xlim=(0, 1.3 * max(times.values())))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel(f"Milliseconds for a forward and backward pass, {rows[0]['card']}", size=10)
+    figure.savefig(path, dpi=120)
+
+
+def publish(rows: Rows, docs: pathlib.Path) -> None:
+    page = docs / "benchmarks.md"
+    section = f"{START}\n{tables(rows)}\n{END}"
+    page.write_text(re.sub(f"(?s){START}.*{END}", lambda _: section, page.read_text()))
+    chart(rows, docs / "speed.png")
