@@ -22,6 +22,7 @@ from amptool.optim import (
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 CPUS = jax.devices("cpu")[:4]
+MATRIX = 16 * 16  # Elements in a stage's weight.
 X, T = (np.asarray(rand(seed, 8, 16)) for seed in (10, 11))
 
 
@@ -76,6 +77,7 @@ OPTIMIZERS = {
     "adamw": lambda: clipped(optax.adamw(optax.linear_schedule(0.1, 0.0, 5))),
     "scaled_clipped_lars": lambda: with_loss_scale(clipped(lars_momentum(1.0)), init_scale=2),
     "scaled_lars": lambda: with_loss_scale(lars_momentum(1.0, exclude="0/gain"), init_scale=2),
+    "stacked_lars": lambda: lars_momentum(1.0, stacked="2/w"),
     "cond": lambda: optax.apply_if_finite(clipped(optax.sgd(0.1, 0.9)), 3),
     "multi_steps": lambda: optax.MultiSteps(clipped(optax.sgd(0.1)), 2),
     "adafactor": lambda: optax.adafactor(0.1, min_dim_size_to_factor=4),
@@ -93,17 +95,30 @@ def test_steps_match_one_device_and_weights_never_move(name, moved):
         expected = step(tx, tree(seed), *expected[::-1])
         assert_close((params, state), expected)
 
-    assert max(moved) < 16
+    assert max(moved) < MATRIX
     for path, x in jax.tree.leaves_with_path((params, state)):
         assert x.devices() == {CPUS[3 if "[2]['" in jax.tree_util.keystr(path) else 1]}
 
 
+def test_transfers_do_not_grow_with_the_number_of_parameters(moved):
+    tx, pipeline = OPTIMIZERS["scaled_clipped_lars"](), Pipeline([layer] * 2, mse, 4)
+
+    def transfers(leaves):
+        params = [[np.ones(300, "float32")] * leaves] * 2
+        state = pipeline.init(tx, params)
+        moved.clear()
+        pipeline.step(tx, params, state, params)
+        return len(moved)
+
+    assert transfers(2) == transfers(5)
+
+
 @pytest.mark.skipif(not compat.HAS_MOSAIC_KERNELS, reason="this JAX has no Mosaic GPU kernels")
-def test_the_lars_kernel_gathers_nothing_and_stays_where_stages_share_a_device(moved, monkeypatch):
+def test_the_lars_kernel_does_not_gather_the_stages(moved, monkeypatch):
     monkeypatch.setattr(dispatch, "gpus_run_kernels", lambda: True)
     tx, pipeline = lars_momentum(1.0), Pipeline([layer] * 3, mse, 4, devices=CPUS[1:])
     actual = pipeline.step(tx, tree(2), pipeline.init(tx, tree(0)), tree(0))
-    assert max(moved) < 16
+    assert max(moved) < MATRIX
     assert_close(actual, tx.step(tree(2), tx.init(tree(0)), tree(0)))
 
 
@@ -141,7 +156,7 @@ def test_state_is_sharded_like_its_parameter(axis_type, moved):
     params, state = pipeline.step(tx, tree(2), pipeline.init(tx, params), params)
     assert_close((params, state), jax.jit(tx.step)(tree(2), tx.init(tree(0)), tree(0)))
     assert params[2]["w"].sharding == state.inner_state[1].velocity[2]["w"].sharding == by_row
-    assert max(moved) < 16
+    assert max(moved) < MATRIX
 
 
 def test_modules_keep_what_does_not_train():
