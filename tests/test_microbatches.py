@@ -141,6 +141,16 @@ def test_equinox_module():
     assert_close(eqx.filter_jit(accumulate_gradients(loss, 4))(model, BATCH), expected)
 
 
+def test_a_python_float_trains_unless_it_is_a_modules_setting():
+    class Scale(eqx.Module):
+        factor: jax.Array
+        epsilon: float
+
+    fn = accumulate_gradients(lambda p, x: jnp.mean(x * p[0].factor + p[0].epsilon + p[1]), 2)
+    _, (module, offset) = fn((Scale(jnp.ones(()), 0.1), 1.0), jnp.arange(4.0))
+    assert (module.factor, module.epsilon, offset) == (1.5, None, 1)
+
+
 class Net(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)

@@ -172,6 +172,24 @@ def test_keys_and_aux_are_per_micro_batch():
     assert_close(pipeline(params, X, key=key), aux["y"].reshape(16, 6))
 
 
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda w, x, rng=None: rng, "key"),
+        (lambda w, x, training=True, key=None: key, "key"),
+        (lambda w, x, *rest: rest[0], "key"),
+        (lambda w, x, **rest: rest["key"], "key"),
+        (autocast(lambda w, x, k: k, "O0"), "key"),
+        (lambda w, x, i=0: i, None),
+        (lambda variables, *args, **kwargs: args, None),
+        (lambda key, x: x, None),
+    ],
+)
+def test_which_stages_take_a_key(fn, expected):
+    keyed = stages.with_key(fn)
+    assert (keyed and keyed("params", "x", "key")) == expected
+
+
 def test_forward_only_joins_the_micro_batches():
     pipeline = Pipeline([dense, lambda w, x: {"y": x @ w, "top": x.max()}], mse, 4)
     outputs = pipeline(weights(2), jnp.asarray(X))
@@ -233,6 +251,10 @@ def test_nnx_state_advances_with_each_micro_batch():
         expected = jax.tree.map(lambda a, b: (a + b) / 2, *halves)
         assert_close(pipeline.value_and_grad(blocks, X, T), expected)
     assert_close(*(nnx.state(model, nnx.BatchStat) for model in (blocks, twins)))
+
+    for block in (*blocks, *twins):
+        block.eval()
+    assert_close(pipeline(blocks, X), twins[1](twins[0](X)))
 
     blocks[1].dropout = blocks[0].dropout
     with pytest.raises(ValueError, match=r"Stages 0 and 1 share an nnx\.Rng"):
@@ -430,6 +452,7 @@ def test_wrong_settings_are_refused(options, message):
         ({"params": {"w": X}}, "each of the 2 stages, got a dict"),
         ({"targets": {"t": T[:8]}}, "targets['t'] has 8 examples, but inputs has 16"),
         ({"inputs": X[:6], "targets": T[:6]}, "inputs has 6 examples, which do not split into 4"),
+        ({"targets": {"name": np.array(["a"] * 16)}}, "['name'] has dtype <U1"),
         ({"loss_scale": (1.0, 2.0)}, "loss_scale_state(opt_state).scale"),
         ({"key": np.zeros(2, "uint32")}, "no stage takes one"),
     ],

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from .parameters import Skeleton, replaced
+from .microbatches import arrays_of
+from .parameters import replaced
 from .places import Place, move
 from .schedules import Job
 from .stages import Arrays, Differentiated, Traced, Types
@@ -23,7 +24,7 @@ class Feed:
     """A split batch, which goes to its stage one micro-batch at a time."""
 
     def __init__(self, batch: Any, place: Place) -> None:
-        self._arrays, skeleton = Skeleton.of(batch)
+        self._arrays, skeleton = arrays_of(batch)
         self._place = place
         self.types = Types(skeleton, tuple(map(jax.typeof, self[0])))
 

@@ -111,6 +111,17 @@ def _split_sharded(x: jax.Array, count: int) -> jax.Array:
     return parts
 
 
+def arrays_of(batch: Any) -> tuple[list[Any], Skeleton]:
+    """A split batch's arrays, which must all be able to go to a device, and the rest of it."""
+    for path, x in jax.tree.leaves_with_path(batch):
+        if isinstance(x, np.ndarray) and not is_array(x):
+            raise ValueError(
+                f"The batch's arrays must hold numbers, but batch{jax.tree_util.keystr(path)} has "
+                f"dtype {x.dtype}. Leave it out."
+            )
+    return Skeleton.of(batch)
+
+
 def loss_and_aux(result: Any, has_aux: bool) -> tuple[jax.Array, Any]:
     """What a loss function returned, checked. Python numbers in aux become arrays, to stack."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
@@ -183,7 +194,7 @@ def accumulate_gradients(
         raise TypeError(f"weight_fn must be None or a function of a batch, got {weight_fn!r}.")
 
     def value_and_grad(params: Any, batch: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        feed, batch_skeleton = Skeleton.of(split_feed(batch, count))
+        feed, batch_skeleton = arrays_of(split_feed(batch, count))
         model = Model(params, as_pytree(loss_fn), args, kwargs)
         layout = model.layout
         shares = weight_fn and _shares(lambda xs: weight_fn(batch_skeleton.fill(xs)), feed)

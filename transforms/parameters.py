@@ -6,7 +6,7 @@ Equinox, and a `State` of `Param`s in place of each NNX module.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -92,6 +92,18 @@ def _is_numeric(x: Any) -> bool:
     return is_array(x) or isinstance(x, np.number | np.bool_)
 
 
+def _floats_as_weights(params: Any) -> Any:
+    """A Python float trains as under `jax.grad`, unless a module holds it, or a mixed tree."""
+    leaves = jax.tree.leaves(params, is_leaf=is_stateful)
+    if not all(isinstance(x, float) or (_is_numeric(x) and is_inexact(x)) for x in leaves):
+        return params
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, float) else x,
+        params,
+        is_leaf=lambda x: not isinstance(x, Mapping | list | tuple),
+    )
+
+
 def _roles(tree: Any, trains: bool) -> Iterator[tuple[bool, bool]]:
     """For each array of a split tree, whether it trains and whether a call can change it."""
     for node in jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, _Graph | nnx.Variable)):
@@ -143,11 +155,7 @@ class Model:
     """`params`, and other arguments that do not train, taken apart."""
 
     def __init__(self, params: Any, *others: Any) -> None:
-        leaves = jax.tree.leaves(params, is_leaf=is_stateful)
-        if all(isinstance(x, float) or (_is_numeric(x) and is_inexact(x)) for x in leaves):
-            # To `jax.grad` a Python float is a weight. Beside other Python values it is a setting.
-            params = _map_nodes(float, jnp.asarray, params)
-        self._original = params, *others
+        self._original = _floats_as_weights(params), *others
         self._split = _split(self._original)
         self.arrays, skeleton = Skeleton.of(self._split, _is_numeric)
         roles = [*_roles(self._split[0], trains=True), *_roles(self._split[1:], trains=False)]

@@ -96,10 +96,12 @@ class Schedule:
         return tuple(sorted(itertools.chain(*rows)))
 
     def _caption(self) -> str:
+        stages = f"{self.num_stages} stage" + "s" * (self.num_stages > 1)
         chunks = f" of {self.num_chunks} chunks" if self.num_chunks > 1 else ""
+        batches = f"{self.num_micro_batches} micro-batch" + "es" * (self.num_micro_batches > 1)
         return (
-            f"{self.mode}, {self.num_stages} stages{chunks}, {self.num_micro_batches} "
-            f"micro-batches: {self.idle_share:.0%} idle, at most {max(self.peak_live)} live"
+            f"{self.mode}, {stages}{chunks}, {batches}: {self.idle_share:.0%} idle, at most "
+            f"{max(self.peak_live)} live"
         )
 
     def __repr__(self) -> str:

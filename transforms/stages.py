@@ -59,9 +59,13 @@ def with_key(fn: Callable[..., Any]) -> Callable[[Any, Any, Any], Any] | None:
         return fn if by_position else lambda w, x, k: fn(w, x, **{named.name: k})
     # A third argument with a default is as likely to be a loop's `i=i`.
     required = [p for p in parameters if p.kind < kinds.VAR_POSITIONAL and p.default is p.empty]
-    if len(required) == 3 or any(p.kind is kinds.VAR_POSITIONAL for p in parameters):
+    if len(required) == 3:
         return fn
-    if any(p.kind is kinds.VAR_KEYWORD for p in parameters):
+    # `*args` and `**kwargs` beside `(params, x)` are there for the key. In their place, as in a
+    # wrapper or Linen's `apply`, they lead to a function that may take none.
+    if len(required) == 2 and len(parameters) > 2 and parameters[2].kind is kinds.VAR_POSITIONAL:
+        return fn
+    if len(required) == 2 and parameters[-1].kind is kinds.VAR_KEYWORD:
         return lambda w, x, k: fn(w, x, key=k)
     return None
 
