@@ -1,7 +1,9 @@
-"""Every difference between JAX versions, and every use of what JAX leaves undocumented."""
+"""Every difference between JAX versions, and the undocumented insides of equations."""
 
 import contextlib
 import enum
+import os
+import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -97,13 +99,17 @@ def inner_jaxprs(eqn: Equation) -> list[core.Jaxpr]:
 
 
 def jaxpr_of(program: Program) -> core.Jaxpr:
-    jaxpr: core.Jaxpr = getattr(program, "jaxpr", program)
-    return jaxpr
+    return typing.cast(core.Jaxpr, getattr(program, "jaxpr", program))
 
 
 def name_of(program: Program) -> str:
     """The name of the function that was traced."""
     return str(jaxpr_of(program).debug_info.func_name)
+
+
+def is_jax_softmax(program: Program) -> bool:
+    source = jaxpr_of(program).debug_info.func_src_info
+    return bool(source.startswith(f"_softmax at {os.path.dirname(jax.__file__)}"))
 
 
 def consts_of(program: Program) -> Sequence[Any]:
@@ -141,7 +147,7 @@ def bind_programs(eqn: Equation, args: Sequence[Any], programs: Sequence[Program
 
 def with_equations(program: Program, eqns: list[Equation]) -> Program:
     jaxpr = jaxpr_of(program).replace(eqns=eqns)
-    return jaxpr if program is jaxpr_of(program) else core.ClosedJaxpr(jaxpr, program.consts)
+    return jaxpr if program is jaxpr_of(program) else type(program)(jaxpr, program.consts)
 
 
 def shard_map_like(eqn: Equation, body: Any) -> Any:
@@ -165,7 +171,7 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
     return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
-def is_concrete(tracer: jax.core.Tracer) -> bool:
+def is_concrete(tracer: Any) -> bool:
     """Whether a tracer has a value, as under `grad` outside `jit`."""
     return tracer.to_concrete_value() is not None
 
@@ -184,7 +190,7 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return bool(context.num_devices > 1)
 
 
-def with_known_device(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+def with_known_device(ctx: mlir.LoweringRuleContext) -> Any:
     """The context of a program for one device, fit to lower a `custom_partitioning` in.
 
     JAX supplies the devices only if it sees one in the jaxpr. Only their number matters.
@@ -244,7 +250,7 @@ def frames_of(eqn: Equation) -> Iterator[tuple[str, int]]:
 
     Frames further out belong to whichever call first traced a cached function.
     """
-    traceback = eqn.source_info.traceback
+    traceback: Any = eqn.source_info.traceback
     for frame in traceback.frames if traceback else ():
         if frame.function_name.startswith("trace_to_jaxpr"):
             return

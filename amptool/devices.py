@@ -1,8 +1,11 @@
 """What each kind of device cannot do."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import os
+import pathlib
+import re
 import types
 import warnings
 from collections.abc import Iterable, Mapping
@@ -86,7 +89,12 @@ _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "rocm": "rocm", "tpu"
 CPU = Device("cpu", platform="cpu")
 _BUILT_IN = {
     "cpu": CPU,
-    "gpu": Device("gpu", platform="cuda", missing=("schur", "hessenberg")),
+    "gpu": Device(
+        "gpu",
+        platform="cuda",
+        unsupported={"float16": "triangular_solve"},
+        missing=("schur", "hessenberg"),
+    ),
     "rocm": Device("rocm", platform="rocm", missing=("schur", "hessenberg")),
     "tpu": Device("tpu", platform="tpu", missing=("schur", "hessenberg", "eig", "tridiagonal")),
 }
@@ -131,7 +139,7 @@ def resolve(device: Any) -> Device:
     if isinstance(device, Device):
         return device
     if device is None:
-        device = jax.config.jax_default_device or jax.local_devices()[0]
+        device = jax.default_device.value or jax.local_devices()[0]
     if not isinstance(device, jax.Device):
         return _named(device)
     platform = device.platform
@@ -141,6 +149,15 @@ def resolve(device: Any) -> Device:
         return _named(platform)
     described = (known for known in _registered.values() if known.platform == platform)
     return next(described, None) or register_device(Device(platform, platform=platform))
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Whether this machine's processor has bfloat16 instructions. Only Linux tells."""
+    description = pathlib.Path("/proc/cpuinfo")
+    return description.exists() and bool(
+        re.search(r"\b(avx512_|amx_)bf16\b", description.read_text())
+    )
 
 
 def black_list_from_environment() -> frozenset[str]:

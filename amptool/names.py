@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-LOW_DTYPES = {"bfloat16": np.dtype(jnp.bfloat16), "float16": np.dtype(jnp.float16)}
+LOW_DTYPES: dict[str, np.dtype[Any]] = {name: jnp.dtype(name) for name in ("bfloat16", "float16")}
 
 
 def suggestion(name: str, allowed: Iterable[str]) -> str:

@@ -92,8 +92,8 @@ def make_policy(
     black = ops.parse("custom_black_list", custom_black_list)
     if both := white & black:
         raise ValueError(
-            f"custom_white_list and custom_black_list both have {', '.join(map(repr, sorted(both)))}."
-            " Keep each op on one list."
+            "custom_white_list and custom_black_list both have"
+            f" {', '.join(map(repr, sorted(both)))}. Keep each op on one list."
         )
     if use_promote not in (None, True, False):
         raise ValueError(f"use_promote must be True, False or None, got {use_promote!r}.")

@@ -1,6 +1,6 @@
 """The cost of a trip to the host, and a profile that shows a black-listed op leave the device.
 
-    python -m benchmarks.fallback
+python -m benchmarks.fallback
 """
 
 import functools
@@ -41,7 +41,9 @@ def main() -> None:
     for size in (16, 256, 1024, 4096):
         x = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32))
         np.testing.assert_allclose(moved(x), plain(x), atol=1e-6)
-        times = (milliseconds(functools.partial(f, x), jax.block_until_ready) for f in (plain, moved))
+        times = (
+            milliseconds(functools.partial(f, x), jax.block_until_ready) for f in (plain, moved)
+        )
         print(f"| {size} x {size} | {' | '.join(f'{t:.2f}' for t in times)} |")
     for name, fn in (("as written", plain), ("black-listed", moved)):
         print(f"\nOn the device, {name}: {', '.join(kernels_of(functools.partial(fn, x)))}")

@@ -58,7 +58,9 @@ def milliseconds(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
 
 def checked(loss_error: float, gradient_error: float) -> dict[str, float]:
     if not (loss_error <= LOSS_TOLERANCE and gradient_error <= GRADIENT_TOLERANCE):
-        raise ValueError(f"off float32 by {loss_error:.2g} in loss, {gradient_error:.2g} in gradient")
+        raise ValueError(
+            f"off float32 by {loss_error:.2g} in loss, {gradient_error:.2g} in gradient"
+        )
     return {"loss_error": loss_error, "gradient_error": gradient_error}
 
 

@@ -1,5 +1,6 @@
 """The speed benchmark's tables and chart."""
 
+import json
 import pathlib
 import re
 from collections.abc import Iterable, Sequence
@@ -53,22 +54,33 @@ def chart(rows: Rows, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure  # Only a full run needs it.
 
     colours = {"OD": "#7fb0e0", "O1": "#4a8ccb", "O2": "#1c5fa8"}
+    models = dict.fromkeys(row["model"] for row in rows)
     figure = Figure(figsize=(12, 2.8), layout="constrained")
-    for axes, (model, workload) in zip(
-        figure.subplots(1, len(WORKLOADS), sharey=True), WORKLOADS.items(), strict=True
-    ):
+    (panels,) = figure.subplots(1, len(models), sharey=True, squeeze=False)
+    for axes, model in zip(panels, models, strict=True):
         times = {row["column"]: row["ms"] for row in reversed(rows) if row["model"] == model}
         fill = [colours.get(c, "#e08a4a" if "torch" in c else "#a0a0a0") for c in times]
         labels = [f"amptool {c}" if c in colours else c for c in times]
         axes.bar_label(axes.barh(labels, list(times.values()), color=fill), fmt="%.1f", padding=2)
-        axes.set(title=workload.title, xticks=[], xlim=(0, 1.3 * max(times.values())))
+        axes.set(title=WORKLOADS[model].title, xticks=[], xlim=(0, 1.3 * max(times.values())))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel(f"Milliseconds for a forward and backward pass, {rows[0]['card']}", size=10)
     figure.savefig(path, dpi=120)
 
 
 def publish(rows: Rows, docs: pathlib.Path) -> None:
-    page = docs / "benchmarks.md"
+    """Replaces the figures of each model that ran whole, and redraws the page from them all."""
+    page, store = docs / "benchmarks.md", docs / "speed.json"
+    fresh = {row["model"] for row in rows} - {row["model"] for row in rows if "failure" in row}
+    if not fresh:
+        return
+    stored = json.loads(store.read_text())
+    # Figures from another card cannot stand in the same table.
+    card = next(row["card"] for row in rows if row["model"] in fresh)
+    kept = [row for row in stored if row["model"] not in fresh and row["card"] == card]
+    rows = [*kept, *(row for row in rows if row["model"] in fresh)]
+    rows = sorted(rows, key=lambda row: list(WORKLOADS).index(row["model"]))
+    store.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
     section = f"{START}\n{tables(rows)}\n{END}"
     page.write_text(re.sub(f"(?s){START}.*{END}", lambda _: section, page.read_text()))
     chart(rows, docs / "speed.png")

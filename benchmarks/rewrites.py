@@ -1,6 +1,6 @@
 """Times transposed convolutions, forward and backward, with and without their rewrite.
 
-    python -m benchmarks.rewrites
+python -m benchmarks.rewrites
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -58,7 +58,9 @@ def main() -> None:
         for a, e in zip(jax.device_get(after()), jax.device_get(before()), strict=True):
             assert np.linalg.norm(a - e) < 0.02 * np.linalg.norm(e)
         times = (f"{milliseconds(step, jax.block_until_ready):.2f}" for step in (before, after))
-        print("|", " | ".join([" x ".join(map(str, shape)), *map(str, rest), *times]), "|", flush=True)
+        print(
+            "|", " | ".join([" x ".join(map(str, shape)), *map(str, rest), *times]), "|", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Times forward and backward passes: amptool against float32, hand-cast Flax and PyTorch.
 
-    python -m benchmarks.speed                        # everything, and rewrite the docs' figures
+    python -m benchmarks.speed                        # everything
     python -m benchmarks.speed --models gpt --columns O2 torch.compile
 
 Each model and framework gets a process. They compile `--jobs` at a time, and are then timed one
-after another, with the device otherwise idle.
+after another, with the device otherwise idle. A model whose columns all ran has its figures in the
+docs replaced, so the columns that are compared always come from one run.
 """
 
 import argparse
@@ -26,7 +27,14 @@ class Worker:
     def __init__(self, framework: str, model: str, batch: int, columns: Sequence[str]) -> None:
         self.model, self.columns = model, columns
         self.process = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.{framework}_worker", model, str(batch), *columns],
+            [
+                sys.executable,
+                "-m",
+                f"{__package__}.{framework}_worker",
+                model,
+                str(batch),
+                *columns,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -60,6 +68,7 @@ def run(models: Sequence[str], columns: Sequence[str], batch: int, jobs: int) ->
         workers = [Worker(*task) for task in tasks[start : start + jobs]]
         for worker in workers:
             next(worker.messages, None)
+            print(f"Compiled {worker.model}: {', '.join(worker.columns)}", flush=True)
         for row in (row for worker in workers for row in worker.measure()):
             print(json.dumps(row), flush=True)
             rows.append(row)
@@ -67,8 +76,12 @@ def run(models: Sequence[str], columns: Sequence[str], batch: int, jobs: int) ->
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--models", nargs="+", choices=method.WORKLOADS, default=[*method.WORKLOADS])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "--models", nargs="+", choices=method.WORKLOADS, default=[*method.WORKLOADS]
+    )
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=[*COLUMNS])
     parser.add_argument("--batch", type=int, default=0, help="in place of each model's own")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
@@ -79,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows = run(options.models, options.columns, options.batch, options.jobs)
     print(report.tables(rows))
     failed = any("failure" in row for row in rows)
-    if not (failed or options.batch) and len(rows) == len(COLUMNS) * len(method.WORKLOADS):
+    if not options.batch and set(options.columns) == set(COLUMNS):
         report.publish(rows, DOCS)
     return int(failed)
 

@@ -20,7 +20,9 @@ class Bottleneck(nn.Module):
             nn.ReLU(inplace=True),
         )
         self.last_conv, self.last_norm = conv_norm(width, 4 * width, 1)
-        self.skip = nn.Identity() if inputs == 4 * width else conv_norm(inputs, 4 * width, 1, stride)
+        self.skip = (
+            nn.Identity() if inputs == 4 * width else conv_norm(inputs, 4 * width, 1, stride)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.skip(x) + self.last_norm(self.last_conv(self.body(x))), inplace=True)

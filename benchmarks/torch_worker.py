@@ -61,7 +61,8 @@ def main(name: str, batch: str, *columns: str) -> None:
             reference.extend(results("float32"))
         (loss, gradient), (true_loss, true_gradient) = results(column), reference
         errors = method.checked(
-            abs(loss / true_loss - 1), float((gradient - true_gradient).norm() / true_gradient.norm())
+            abs(loss / true_loss - 1),
+            float((gradient - true_gradient).norm() / true_gradient.norm()),
         )
         torch.cuda.reset_peak_memory_stats()
         return {

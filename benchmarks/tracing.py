@@ -1,6 +1,6 @@
 """The time to trace and lower `grad(autocast(f))`: against a hand cast, and as programs grow.
 
-    python -m benchmarks.tracing
+python -m benchmarks.tracing
 """
 
 import time

@@ -92,7 +92,9 @@ def accuracy(cast: Callable[[Any], Any], model: Net, data: Data) -> float:
 def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description="Train on digits in mixed precision and float32.")
     parser.add_argument("--level", default="OD", type=str.upper, choices=["O0", "OD", "O1", "O2"])
-    parser.add_argument("--dtype", default="bfloat16", type=str.lower, choices=["bfloat16", "float16"])
+    parser.add_argument(
+        "--dtype", default="bfloat16", type=str.lower, choices=["bfloat16", "float16"]
+    )
     parser.add_argument("--device", help="the device to plan for (default: the one in use)")
     parser.add_argument("--epochs", default=15, type=int)
     parser.add_argument("--seed", default=0, type=int)
@@ -114,7 +116,9 @@ def main(argv: Sequence[str] | None = None) -> dict[str, float]:
     ]
     results = {}
     for name, cast, scaled in runs:
-        model = train(cast, training, name=name, scaled=scaled, epochs=options.epochs, seed=options.seed)
+        model = train(
+            cast, training, name=name, scaled=scaled, epochs=options.epochs, seed=options.seed
+        )
         results[name] = accuracy(cast, model, held_out)
 
     table = Table("run", "held-out accuracy", caption=jax.devices()[0].device_kind)

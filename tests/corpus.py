@@ -278,9 +278,7 @@ def tripled_vjp(x, w):
     return x @ w
 
 
-tripled_vjp.defvjp(
-    lambda x, w: (x @ w, (x, w)), lambda r, g: (3 * g @ r[1].T, 3 * r[0].T @ g)
-)
+tripled_vjp.defvjp(lambda x, w: (x @ w, (x, w)), lambda r, g: (3 * g @ r[1].T, 3 * r[0].T @ g))
 
 
 @program

@@ -75,9 +75,17 @@ FORMS = {
     "jax.nn": (dpa, (), False),
     "jax.nn causal": (functools.partial(dpa, is_causal=True), (), True),
     "jax.nn grouped": (lambda q, k, v: dpa(q, k[:, :, :2], v[:, :, :2], is_causal=True), (), True),
-    "jax.nn left-padded": (lambda *x: dpa(*x[:3], mask=x[3], is_causal=True), (LEFT_PADDING,), True),
+    "jax.nn left-padded": (
+        lambda *x: dpa(*x[:3], mask=x[3], is_causal=True),
+        (LEFT_PADDING,),
+        True,
+    ),
     "jax.nn bias and mask": (lambda *x: dpa(*x[:4], mask=x[4]), (BIAS, BOTH_PADDED), False),
-    "jax.nn lengths": (lambda *x: dpa(*x[:3], key_value_seq_lengths=x[3]), (np.int32([7, 3]),), False),
+    "jax.nn lengths": (
+        lambda *x: dpa(*x[:3], key_value_seq_lengths=x[3]),
+        (np.int32([7, 3]),),
+        False,
+    ),
     "jax.nn window": (functools.partial(dpa, local_window_size=(2, 1)), (), False),
     "linen causal": (
         lambda *x: linen.dot_product_attention(*x, mask=linen.make_causal_mask(jnp.ones((B, T)))),
@@ -94,12 +102,20 @@ FORMS = {
     "keys first": (keys_first, (), True),
     "grouped by einsum": (grouped_by_einsum, (), False),
     "one key head": (one_key_head, (), True),
-    "no batch or heads": (lambda q, k, v: jax.nn.softmax(q[0, 0] @ k[0, 1].T / 4) @ v[0, 1], (), False),
+    "no batch or heads": (
+        lambda q, k, v: jax.nn.softmax(q[0, 0] @ k[0, 1].T / 4) @ v[0, 1],
+        (),
+        False,
+    ),
     "batch of one": (lambda q, k, v: dpa(q[:1], k[:1], v[:1], is_causal=True), (), True),
     "one query": (lambda q, k, v: attend(q[:, :1], k, v), (), False),
     "odd lengths": (lambda q, k, v: attend(q[:, :7], k[:, :9], v[:, :9]), (), False),
     "odd causal": (lambda *x: dpa(*(y[:, :9] for y in x), is_causal=True), (), True),
-    "odd masked": (lambda *x: dpa(*(y[:, :9] for y in x[:3]), mask=x[3]), (PADDING[..., :9],), False),
+    "odd masked": (
+        lambda *x: dpa(*(y[:, :9] for y in x[:3]), mask=x[3]),
+        (PADDING[..., :9],),
+        False,
+    ),
     "odd head sizes": (lambda q, k, v: attend(q[..., :5], k[..., :5], v[..., :12]), (), False),
     "softmax by hand": (functools.partial(attend, softmax=by_hand), (), False),
     "dropping mask": (edited(lambda s, drop: jnp.where(drop, -jnp.inf, s)), (~PADDING,), False),
@@ -113,7 +129,11 @@ FORMS = {
         (LEFT_PADDING,),
         True,
     ),
-    "large offsets": (edited(lambda s: jnp.where(CAUSAL, s + (500.0 + np.arange(T)), MIN)), (), True),
+    "large offsets": (
+        edited(lambda s: jnp.where(CAUSAL, s + (500.0 + np.arange(T)), MIN)),
+        (),
+        True,
+    ),
     "jit": (jax.jit(attend), (), False),
     "scan and remat": (scanned, (), True),
 }
@@ -214,7 +234,9 @@ NEAR_MISSES = {
     "tanh": edited(lambda s: 5 * jnp.tanh(s / 5)),
     "full-precision": partly_full_precision,
     "does not mask": edited(lambda s: jnp.where(CAUSAL, s, -2.0)),
-    "no positive constant": lambda q, k, v: attend(q, k, v, lambda s: s * jnp.cos(q[0, 0, 0, 0]) / 4),
+    "no positive constant": lambda q, k, v: attend(
+        q, k, v, lambda s: s * jnp.cos(q[0, 0, 0, 0]) / 4
+    ),
     "custom derivative": functools.partial(attend, softmax=straight_through),
     "head size": lambda *x: attend(*(jnp.tile(y, 17) for y in x), lambda s: s / 68),
 }
@@ -280,7 +302,10 @@ def test_other_transformations(transform):
 
 
 def test_without_jit():
-    assert_close(jax.grad(lambda q: for_gpu(attend)(q, K, V)[0, 0, 0, 0])(Q), jax.grad(lambda q: attend(q, K, V)[0, 0, 0, 0])(Q))
+    assert_close(
+        jax.grad(lambda q: for_gpu(attend)(q, K, V)[0, 0, 0, 0])(Q),
+        jax.grad(lambda q: attend(q, K, V)[0, 0, 0, 0])(Q),
+    )
 
 
 @pytest.mark.parametrize(
@@ -311,3 +336,9 @@ def test_the_gpu_runs_cudnn_once_each_way_and_the_cpu_still_works():
     assert gradient.lower(Q, K, V).compile().as_text().count('call_target="__cudnn$fmha') == 2
     on_cpu = gradient(*jax.device_put((Q, K, V), jax.devices("cpu")[0]))
     assert_close(gradient(Q, K, V), on_cpu, "bfloat16")
+
+
+@pytest.mark.parametrize("custom_jvp", [False, True])
+def test_both_of_jaxs_softmaxes(custom_jvp):
+    with jax.softmax_custom_jvp(custom_jvp):
+        assert len(for_gpu(attend).explain(Q, K, V).rewrites) == 1

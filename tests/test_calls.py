@@ -313,7 +313,8 @@ class Parent(linen.Module):
 
 
 @pytest.mark.parametrize(
-    ("model", "twin"), [(DecoratedBlock(), Block()), (Parent(amptool.autocast), Parent(lambda m: m))]
+    ("model", "twin"),
+    [(DecoratedBlock(), Block()), (Parent(amptool.autocast), Parent(lambda m: m))],
 )
 def test_linen_methods_and_submodules(model, twin):
     key = jax.random.key(0)

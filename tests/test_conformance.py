@@ -88,7 +88,9 @@ def check_program(name, cases):
     expected = jax.jit(original.both)(original.inputs)
     for level, dtype in cases:
         lowered = "none" if level == "O0" else tags.lowered
-        unit = EPSILONS["O0"] * eps("float32") if lowered == "none" else EPSILONS[level] * eps(dtype)
+        unit = (
+            EPSILONS["O0"] * eps("float32") if lowered == "none" else EPSILONS[level] * eps(dtype)
+        )
         flat = Flat(amptool.autocast(fn, level, dtype), args, tags)
 
         eager = flat.outputs(flat.inputs)

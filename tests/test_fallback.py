@@ -42,7 +42,9 @@ def test_three_causes_are_named_in_the_plan():
 
 @pytest.mark.parametrize("level", ["O0", "OD", "O2"])
 def test_missing_kernels_are_found_by_asking_jax(level):
-    wrapped = amptool.autocast(jax.scipy.linalg.sqrtm, level, device=amptool.Device("x", platform="cuda"))
+    wrapped = amptool.autocast(
+        jax.scipy.linalg.sqrtm, level, device=amptool.Device("x", platform="cuda")
+    )
     with warnings.catch_warnings(action="ignore"):
         assert {d.primitive for d in wrapped.explain(SPD).decisions if d.on_cpu} == {"schur"}
 
@@ -55,7 +57,9 @@ def test_a_callback_is_not_a_missing_kernel():
     assert not any(d.on_cpu for d in amptool.cpu_fallback(fn, device="tpu").explain(X).decisions)
 
 
-@pytest.mark.parametrize("fn", [jax.scipy.linalg.sqrtm, lambda a: jax.scipy.linalg.hessenberg(a, calc_q=True)])
+@pytest.mark.parametrize(
+    "fn", [jax.scipy.linalg.sqrtm, lambda a: jax.scipy.linalg.hessenberg(a, calc_q=True)]
+)
 def test_ops_that_a_gpu_lacks_give_the_cpus_results(fn):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = fn(np.asarray(SPD))
@@ -109,14 +113,18 @@ def test_higher_derivatives_and_no_jit():
     def curvature(fn):
         return jax.hessian(lambda x: fn(x).sum())(X[0])
 
-    assert error(curvature(amptool.cpu_fallback(layer, device=listing("tanh"))), curvature(layer)) < 1e-5
+    assert (
+        error(curvature(amptool.cpu_fallback(layer, device=listing("tanh"))), curvature(layer))
+        < 1e-5
+    )
 
 
 def test_a_moved_matmul_has_no_backward_matmul_on_the_device():
     wrapped = amptool.autocast(jnp.matmul, device=listing("dot_general"))
     gradient = jax.grad(lambda x, w: jnp.sum(wrapped(x, w) ** 2), (0, 1))
     assert lowered_products(gradient, X, W) == []
-    assert error(jax.jit(gradient)(X, W), (2 * X @ W @ W.T, 2 * X.T @ X @ W)) < 1e-5
+    x, w = np.float64(X), np.float64(W)
+    assert error(jax.jit(gradient)(X, W), (2 * x @ w @ w.T, 2 * x.T @ x @ w)) < 1e-5
 
 
 def test_a_listed_op_in_another_ops_derivative():
@@ -136,7 +144,7 @@ def test_a_listed_op_in_another_ops_derivative():
         ("top_k", lambda x: lax.top_k(x, 3)),
         ("eigh", lambda x: jnp.linalg.eigvalsh(x @ x.T)),
         ("triangular_solve", lambda x: jnp.linalg.solve(SPD, x)),
-        ("scan", CONSTRUCTS["scan"]),
+        ("scan", lambda x: lax.scan(lambda h, row: (jnp.sin(h) * row, h), x[0], x)),
         ("erf_inv", lambda x: x * jax.random.normal(jax.random.key(0), x.shape)),
         ("random_split", lambda x: x * jax.random.uniform(jax.random.split(jax.random.key(0))[1])),
     ],
@@ -186,7 +194,11 @@ def test_sharded_inputs(on_cpu):
     def results(fn, x):
         return jax.device_get(jax.jit(jax.value_and_grad(lambda x: jnp.sum(fn(x) ** 3)))(x))
 
-    wrapped, x, rows = amptool.cpu_fallback(fn, device=listing("tanh", "sort")), np.asarray(X), jax.P("d")
+    wrapped, x, rows = (
+        amptool.cpu_fallback(fn, device=listing("tanh", "sort")),
+        np.asarray(X),
+        jax.P("d"),
+    )
     expected, auto = results(fn, x), mesh(AxisType.Auto)
     assert error(results(wrapped, jax.device_put(x, NamedSharding(auto, rows))), expected) < 1e-6
     mapped = jax.shard_map(wrapped, mesh=auto, in_specs=rows, out_specs=rows)
@@ -199,7 +211,9 @@ def test_sharded_inputs(on_cpu):
 
 @pytest.mark.parametrize(("lists", "cause"), [("missing", "missing"), ("cpu_ops", "black list")])
 def test_without_fallback_it_is_an_error_at_trace_time(lists, cause):
-    wrapped = amptool.autocast(layer, "O0", device=amptool.Device("npu", **{lists: "tanh"}), fallback=False)
+    wrapped = amptool.autocast(
+        layer, "O0", device=amptool.Device("npu", **{lists: "tanh"}), fallback=False
+    )
     line = f"{__file__}:{layer.__code__.co_firstlineno + 1}"
     with pytest.raises(NotImplementedError, match=f"tanh at {line}.*{cause}"):
         jax.eval_shape(wrapped, X)

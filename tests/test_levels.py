@@ -1,5 +1,6 @@
 """What each level and option puts in 16 bits."""
 
+import re
 import warnings
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from helpers import every_dtype, every_level, lowered_products, planned, rand
+from helpers import eps, error, every_dtype, every_level, lowered_products, planned, rand
 from jax import lax
 
 import amptool
@@ -26,7 +27,12 @@ def test_the_definition_of_od(level, adds):
         y = lax.conv(x, kernel, (1, 1), "VALID") + offset
         return jnp.mean(y @ w)
 
-    args = rand(0, 1, 1, 6, 6), rand(1, 6, 1, 3, 3), rand(2, 1, 6, 4, 4).astype("float16"), rand(3, 4, 4)
+    args = (
+        rand(0, 1, 1, 6, 6),
+        rand(1, 6, 1, 3, 3),
+        rand(2, 1, 6, 4, 4).astype("float16"),
+        rand(3, 4, 4),
+    )
     stats = amptool.collect_operator_stats(amptool.autocast(net, level, "float16"))(*args)
     order = ("conv_general_dilated", "add", "dot_general", "reduce_sum")
     assert [stats[op].float16 for op in order] == [1, adds, 1, 0]
@@ -219,3 +225,15 @@ def test_a_scope_that_matches_nothing_is_reported():
     wrapped = amptool.autocast(Net().apply, full_precision_scopes="Head")
     with pytest.warns(match="'Head'.*Did you mean 'head'"):
         wrapped(Net().init(jax.random.key(0), X), X)
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_the_matmul_form_on_a_cpu(has_instructions, monkeypatch, on_cpu):
+    monkeypatch.setattr(amptool.devices, "cpu_has_bfloat16", lambda: has_instructions)
+    wrapped, args = amptool.autocast(jnp.matmul), jax.device_get((X, W))
+    gradient = jax.jit(jax.grad(lambda x, w: jnp.sum(wrapped(x, w) ** 2), (0, 1)))
+    module = gradient.lower(*args).as_text()
+    results = re.findall(r"dot_general.*8xbf16>, tensor<8x8xbf16>\) -> tensor<8x8x(\w+)>", module)
+    assert results == ["f32" if has_instructions else "bf16"] * 3
+    x, w = map(np.float64, args)
+    assert error(gradient(*args), (2 * x @ w @ w.T, 2 * x.T @ x @ w)) < eps(LOW)

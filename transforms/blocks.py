@@ -1,6 +1,9 @@
 """Lays a planner's choices out in the shape of the jaxpr, for the walker."""
 
-from .. import compat, ops
+import jax.numpy as jnp
+from jax import lax
+
+from .. import compat, devices, ops
 from ..compat import Construct
 from . import placement, regions
 from .graph import F32, IMPLEMENTATION, TRANSPARENT, Body, Node, Value
@@ -56,7 +59,20 @@ def _retyping(planner: Planner, node: Node) -> Step:
             for i, x in enumerate(node.inputs)
             if x.traced and x.aval.shape != shape and x.constant is None
         )
-    return Step(dtype, planner.result_dtype(node), spread)
+    return Step(dtype, planner.result_dtype(node), _algorithm(planner, node), spread)
+
+
+def _algorithm(planner: Planner, node: Node) -> lax.DotAlgorithmPreset | None:
+    """On a CPU with bfloat16 instructions, the fast matmul is the one with a float32 result.
+
+    As an algorithm, that result is rounded again at once, and the backward pass keeps the form.
+    """
+    if node.op != "dot_general" or not planner.policy.on_cpu_already:
+        return None
+    batched = any(node.eqn.params["dimension_numbers"][1])
+    if not batched and planner.choices[node].dtype == jnp.bfloat16 and devices.cpu_has_bfloat16():
+        return lax.DotAlgorithmPreset.BF16_BF16_F32
+    return None
 
 
 def _nested(planner: Planner, node: Node) -> Step | None:

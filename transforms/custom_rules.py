@@ -73,7 +73,7 @@ def custom_vjp(run: Run, eqn: Equation, step: Step, args: list[Any]) -> list[Any
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         live = [i for i in _inexact(eqn.invars) if primals[i].perturbed]
-        pullbacks = []
+        pullbacks: list[Any] = []
 
         def linearise(*primals: Any) -> tuple[list[Any], list[Any]]:
             outputs, pullback = jax.vjp(_of(eqn, primals, live), *_pick(primals, live))
@@ -89,7 +89,9 @@ def custom_vjp(run: Run, eqn: Equation, step: Step, args: list[Any]) -> list[Any
         supplies = list(map(planner.supply, planner.graph.root.outputs[len(eqn.outvars) :]))
 
         def pull(residuals: list[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            given = [i for i in _inexact(eqn.outvars) if not isinstance(cotangents[i], SymbolicZero)]
+            given = [
+                i for i in _inexact(eqn.outvars) if not isinstance(cotangents[i], SymbolicZero)
+            ]
             avals = [y.aval.to_ct_aval() for y in eqn.outvars]
 
             def transpose(residuals: list[Any], nonzero: list[Any]) -> Any:

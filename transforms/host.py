@@ -134,7 +134,7 @@ def _by_callback(*args: Any, program: compat.Program) -> list[Any]:
     def on_data(*data: Any) -> list[Any]:
         return _to_data(jaxpr_as_fun(program)(*_from_data(data, program.in_avals)))
 
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.enable_x64.value
 
     def callback(*data: Any) -> list[Any]:
         # The calling thread has neither the default device nor the flags of the user's.

@@ -16,7 +16,7 @@ def _is_bound(x: Any) -> bool:
     return isinstance(x, linen.Module) and x.scope is not None
 
 
-def call_lifted(run: Callable[..., Any], fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_lifted(run: Callable[..., Any], fn: Any, args: Any, kwargs: Any) -> Any:
     """`run(fn, args, kwargs)`, with `fn` made pure first if it works on a bound module."""
     if _is_bound(fn):
         fn, args = type(fn).__call__, (fn, *args)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .. import compat, ops
@@ -93,7 +94,10 @@ def _cause_within(eqn: Equation, policy: Policy) -> str | None:
 
 def cause_in_derivative(eqn: Equation, policy: Policy) -> str | None:
     """Why an equation's derivative must run on the CPU: that of `sin` is a `cos`."""
-    if not policy.barred_from_derivatives or eqn.primitive.name not in ops.RETYPABLE | ops.FLOAT32_ONLY:
+    if (
+        not policy.barred_from_derivatives
+        or eqn.primitive.name not in ops.RETYPABLE | ops.FLOAT32_ONLY
+    ):
         return None
     used = sorted(_derivative_ops(_Site(eqn)) & policy.barred_from_derivatives)
     return f"its derivative uses {used[0]}, and {_listed_cause(used[0], policy)}" if used else None
@@ -150,7 +154,7 @@ def _derivative_ops(site: _Site) -> frozenset[str]:
 
 
 def _like_tangent(y: Any) -> Any:
-    inexact = jax.dtypes.issubdtype(y.dtype, np.inexact)
+    inexact = jnp.issubdtype(y.dtype, np.inexact)
     return y if inexact else np.zeros(y.shape, jax.dtypes.float0)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from .. import compat, names, ops
 from .graph import CARRY, IMPLEMENTATION, LINK, Node, equations_inside
@@ -92,9 +92,9 @@ def hidden_products(node: Node) -> Iterator[compat.Equation]:
 
 def first_dtype(eqn: compat.Equation) -> Any:
     """The dtype of the first floating operand, or else of the first operand or result."""
-    dtypes = [getattr(v.aval, "dtype", None) for v in eqn.invars or eqn.outvars]
-    dtypes = [dtype for dtype in dtypes if dtype is not None]
-    floating = (dtype for dtype in dtypes if jax.dtypes.issubdtype(dtype, np.floating))
+    avals: list[Any] = [v.aval for v in eqn.invars or eqn.outvars]
+    dtypes = [aval.dtype for aval in avals if hasattr(aval, "dtype")]
+    floating = (dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating))
     return next(floating, dtypes[0] if dtypes else None)
 
 

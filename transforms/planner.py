@@ -53,7 +53,9 @@ class Planner:
 
         self.moves = moves = placement.moves(graph, policy)
         self.castings = {
-            node: casting_on_cpu(node, moves[node], policy) if node in moves else casting_of(node, policy)
+            node: casting_on_cpu(node, moves[node], policy)
+            if node in moves
+            else casting_of(node, policy)
             for node in graph.nodes
         }
         products = [node.outputs[0] for node in self.graph.nodes if node.op in ops.PRODUCTS]
@@ -163,7 +165,9 @@ class Planner:
                 self._dtypes[y] = dtype
             if exact and node.floats and all(map(self._is_low, node.floats)):
                 self._widened.add(y)
-            if node.op in ops.PRODUCTS or (role is Role.MOVE and node.floats[0] in self._product_results):
+            if node.op in ops.PRODUCTS or (
+                role is Role.MOVE and node.floats[0] in self._product_results
+            ):
                 self._product_results.add(y)
 
     def result_dtype(self, node: Node) -> Dtype:

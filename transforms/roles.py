@@ -136,7 +136,9 @@ def _product_casting(node: Node) -> Casting:
 
 def _is_default(precision: Any) -> bool:
     parts = precision if isinstance(precision, tuple) else (precision,)
-    return all(part in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for part in parts)
+    return all(
+        part in (None, lax.Precision.DEFAULT, lax.DotAlgorithmPreset.DEFAULT) for part in parts
+    )
 
 
 def _describe(precision: Any) -> str:

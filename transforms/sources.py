@@ -11,7 +11,12 @@ from .graph import Node
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "chex", "amptool")
 _INSTALLED = f"-packages{os.sep}"
 _CHECKOUTS = tuple(os.path.dirname(file) + os.sep for file in (jax.__file__, compat.__file__))
-_ELSEWHERE = (*_CHECKOUTS, os.path.dirname(__file__) + os.sep, sysconfig.get_path("stdlib"), "<frozen")
+_ELSEWHERE = (
+    *_CHECKOUTS,
+    os.path.dirname(__file__) + os.sep,
+    sysconfig.get_path("stdlib"),
+    "<frozen",
+)
 
 
 def _is_users(file: str) -> bool:

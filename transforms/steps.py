@@ -44,6 +44,7 @@ class Step(NamedTuple):
     Attributes:
         dtype: What its floating operands are cast to.
         result: Its result dtype, for the primitives that take one as a parameter.
+        precision: The algorithm of a matmul, if not the traced one.
         spread: The operands to broadcast before they are narrowed, so that their gradients are
             summed in float32.
         bodies: How to run the programs inside it.
@@ -55,6 +56,7 @@ class Step(NamedTuple):
 
     dtype: Dtype = None
     result: Dtype = None
+    precision: Any = None
     spread: tuple[int, ...] = ()
     bodies: tuple["Block", ...] = ()
     site: Site | None = None

@@ -11,6 +11,7 @@ Rebuild = Callable[[Sequence[Any]], Any]
 
 def partition(tree: Any, keep: Callable[[Any], bool]) -> tuple[list[Any], Rebuild]:
     """The parts of a pytree to keep, and a function that puts others in their place."""
+    treedef: Any
     leaves, treedef = jax.tree.flatten(tree, is_leaf=keep)
     kept = [keep(leaf) for leaf in leaves]
     rest = [None if is_kept else leaf for leaf, is_kept in zip(leaves, kept, strict=True)]

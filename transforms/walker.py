@@ -1,4 +1,4 @@
-"""Runs a jaxpr as its plan says: one evaluation loop, and a rule for each higher-order primitive."""
+"""Runs a jaxpr as its plan says: one loop, and a rule for each higher-order primitive."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -98,7 +98,7 @@ def _spread(x: Any, eqn: Equation, step: Step) -> Any:
 
 
 # Their combining functions are typed, so these are made anew.
-_SCATTERS = {
+_SCATTERS: dict[str, Callable[..., Any]] = {
     "scatter-add": lax.scatter_add,
     "scatter-sub": lax.scatter_sub,
     "scatter-mul": lax.scatter_mul,
@@ -106,10 +106,12 @@ _SCATTERS = {
 
 
 def _bind(eqn: Equation, step: Step, args: Sequence[Any]) -> list[Any]:
-    op, changes = eqn.primitive.name, {}
+    op = eqn.primitive.name
+    changes: dict[str, Any] = {}
     if step.result and op in ops.WHITE:
         # With a float32 result, both matmuls of the backward pass would be float32 too.
         changes["preferred_element_type"] = step.result
+        changes["precision"] = step.precision or eqn.params["precision"]
     elif step.result and op == "convert_element_type":
         changes["new_dtype"] = step.result
     elif step.result and op in _SCATTERS:

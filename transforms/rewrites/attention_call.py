@@ -20,6 +20,18 @@ class Operand(NamedTuple):
     negated: bool = False  # A mask that says what to drop, or a bias that is subtracted.
 
 
+class Layout(NamedTuple):
+    """The labels that have each meaning. Each head of keys serves `groups` heads of queries."""
+
+    batch: Group
+    key_heads: Group
+    groups: Group
+    queries: Group
+    keys: Group
+    head: Group
+    value_head: Group
+
+
 @dataclasses.dataclass(frozen=True)
 class FusedAttention:
     """One attention, called as `(q, k, v, *terms)`.
@@ -30,8 +42,7 @@ class FusedAttention:
         operands: The labels of each operand's axes.
         result: The labels of the result's axes.
         sizes: The size of each label.
-        batch, key_heads, groups, queries, keys, head, value_head: The labels that have each
-            meaning. Each head of keys serves `groups` heads of queries.
+        layout: What the labels mean.
     """
 
     dtype: np.dtype[Any]
@@ -39,27 +50,23 @@ class FusedAttention:
     operands: tuple[Operand, ...]
     result: Labels
     sizes: tuple[tuple[int, int], ...]
-    batch: Group
-    key_heads: Group
-    groups: Group
-    queries: Group
-    keys: Group
-    head: Group
-    value_head: Group
+    layout: Layout
 
     @property
     def flops(self) -> int:
+        batch, key_heads, groups, queries, keys, head, value_head = self.layout
         sizes = dict(self.sizes)
-        scores = (*self.batch, *self.key_heads, *self.groups, *self.queries, *self.keys)
-        widths = sum(math.prod(sizes[a] for a in head) for head in (self.head, self.value_head))
+        scores = (*batch, *key_heads, *groups, *queries, *keys)
+        widths = sum(math.prod(sizes[a] for a in axes) for axes in (head, value_head))
         return 2 * math.prod(sizes[a] for a in scores) * widths
 
     def __call__(self, *arrays: Any) -> jax.Array:
-        sizes, heads = dict(self.sizes), self.key_heads + self.groups
+        batch, key_heads, groups, queries, keys, head, value_head = self.layout
+        sizes, heads = dict(self.sizes), key_heads + groups
         layouts = [
-            (self.batch, self.queries, heads, self.head),
-            (self.batch, self.keys, self.key_heads, self.head),
-            (self.batch, self.keys, self.key_heads, self.value_head),
+            (batch, queries, heads, head),
+            (batch, keys, key_heads, head),
+            (batch, keys, key_heads, value_head),
         ]
         q, k, v = (
             arrange(jnp.asarray(x, self.dtype), operand.labels, layout, sizes)
@@ -71,13 +78,13 @@ class FusedAttention:
             x = jnp.asarray(x, bool if kind == "mask" else jnp.float32)
             if operand.negated:
                 x = ~x if kind == "mask" else -x
-            terms.append(arrange(x, operand.labels, (self.batch, heads, self.queries, self.keys), sizes))
+            terms.append(arrange(x, operand.labels, (batch, heads, queries, keys), sizes))
 
         if terms and is_boolean(self.edits):
             y = _with_boolean_mask(q, k, v, terms, self.edits)
         else:
             y = attention(q, k, v, terms, self.edits)
-        return restore(y, (self.batch, self.queries, heads, self.value_head), self.result, sizes)
+        return restore(y, (batch, queries, heads, value_head), self.result, sizes)
 
 
 def _with_boolean_mask(

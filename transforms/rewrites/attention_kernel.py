@@ -66,7 +66,9 @@ def _edited(scores: jax.Array, terms: Sequence[Any], edits: Edits, keys: int) ->
         own = [next(supply) for _ in range(edit.terms)]
         if edit.causal:
             earlier = jnp.tri(keys, dtype=bool)[None, None]
-            own.append(earlier if edit.kind == "mask" else jnp.where(earlier, F32(0), F32(edit.number)))
+            own.append(
+                earlier if edit.kind == "mask" else jnp.where(earlier, F32(0), F32(edit.number))
+            )
         if edit.kind == "scale":
             scores *= edit.number
         elif edit.kind == "bias":
@@ -115,14 +117,18 @@ def _flash(q: Any, k: Any, v: Any, term: Any, edits: Edits) -> tuple[Any, Any]:
     """cuDNN's result and pullback, with lengths padded to be even and heads to a multiple of 8."""
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     size = -(-max(q.shape[3], v.shape[3]) // 8) * 8
-    q, k, v = (_padded(x, (batch, x.shape[1] + x.shape[1] % 2, x.shape[2], size)) for x in (q, k, v))
+    q, k, v = (
+        _padded(x, (batch, x.shape[1] + x.shape[1] % 2, x.shape[2], size)) for x in (q, k, v)
+    )
     causal = any(edit.causal for edit in edits)
     options: dict[str, Any] = {}
     if term is not None:
         is_mask = term.dtype == bool
         term = jnp.broadcast_to(term, (*term.shape[:2], queries, keys))
         term = _padded(term, (*term.shape[:3], k.shape[1]), False if is_mask else MASKING_FILL)
-        options["mask" if is_mask else "bias"] = _padded(term, (*term.shape[:2], q.shape[1], k.shape[1]), is_mask)
+        options["mask" if is_mask else "bias"] = _padded(
+            term, (*term.shape[:2], q.shape[1], k.shape[1]), is_mask
+        )
     elif keys % 2 and not causal:
         options["key_value_seq_lengths"] = jnp.full(batch, keys, jnp.int32)
     kernel = functools.partial(
@@ -188,7 +194,9 @@ def cudnn_can_run(head: int) -> bool:
         capability = float(jax.local_devices(backend="cuda")[0].compute_capability)
     except RuntimeError:
         return False
-    return capability >= 8 and head <= (LARGEST_HEAD if capability >= 9 else LARGEST_HEAD_BEFORE_HOPPER)
+    return capability >= 8 and head <= (
+        LARGEST_HEAD if capability >= 9 else LARGEST_HEAD_BEFORE_HOPPER
+    )
 
 
 # The primitives
@@ -210,7 +218,9 @@ def _primitive(
 
     def lower_for_cuda(ctx: Any, *args: Any, edits: Edits) -> Any:
         # cuDNN's partitioning raises unless queries, keys and values end up sharded alike.
-        usable = cudnn_can_run(max(x.shape[3] for x in ctx.avals_in[:3])) and not compat.is_partitioned(ctx)
+        usable = cudnn_can_run(
+            max(x.shape[3] for x in ctx.avals_in[:3])
+        ) and not compat.is_partitioned(ctx)
         if not (flash and usable):
             return mlir.lower_fun(reference)(ctx, *args, edits=edits)
         rule = mlir.lower_fun(_on_cudnn(flash, reference))
@@ -255,7 +265,9 @@ _forward_p = _primitive("attention", _forward_types, _reference_forward, _flash_
 # (q, k, v, *terms, y, statistics, dq, dk, dv) -> dy
 _tangent_p = _primitive("attention_tangent", lambda *x: _forward_types(*x)[:1], _reference_tangent)
 # (q, k, v, *terms, y, statistics, dy) -> dq, dk, dv
-_backward_p = _primitive("attention_backward", lambda *x: list(x[:3]), _reference_backward, _flash_backward)
+_backward_p = _primitive(
+    "attention_backward", lambda *x: list(x[:3]), _reference_backward, _flash_backward
+)
 
 
 def _forward_jvp(primals: Any, tangents: Any, *, edits: Edits) -> Any:
@@ -271,7 +283,9 @@ def _forward_jvp(primals: Any, tangents: Any, *, edits: Edits) -> Any:
 def _tangent_transpose(cotangents: Any, *args: Any, edits: Edits) -> list[Any]:
     known, slopes = args[:-3], args[-3:]
     gradients = _backward_p.bind(*known, ad.instantiate_zeros(cotangents[0]), edits=edits)
-    wanted = [g if ad.is_undefined_primal(x) else None for g, x in zip(gradients, slopes, strict=True)]
+    wanted = [
+        g if ad.is_undefined_primal(x) else None for g, x in zip(gradients, slopes, strict=True)
+    ]
     return [None] * len(known) + wanted
 
 

@@ -32,6 +32,11 @@ class Labelled(NamedTuple):
     def axes(self) -> list[int]:
         return [label for label in self.labels if label is not None]
 
+    @property
+    def sizes(self) -> dict[int, int]:
+        pairs = zip(self.labels, self.value.aval.shape, strict=True)
+        return {label: size for label, size in pairs if label is not None}
+
     def operands(self) -> list["Labelled"]:
         """The operands of the elementwise op that made it."""
         return [labelled(x, self.labels[: x.aval.ndim]) for x in self.node.inputs]
@@ -48,10 +53,10 @@ class Labelled(NamedTuple):
             return Labelled(x, tuple(self.labels[order.index(i)] for i in range(len(order))))
         if self.op == "broadcast_in_dim":
             return labelled(x, [self.labels[i] for i in params["broadcast_dimensions"]])
-        if self.op == "squeeze" or (self.op == "reshape" and not params["dimensions"]):
-            if [n for n in x.aval.shape if n != 1] == [n for n in self.value.aval.shape if n != 1]:
-                axes = iter(self.axes)
-                return Labelled(x, tuple(None if n == 1 else next(axes) for n in x.aval.shape))
+        reshaped = self.op == "squeeze" or (self.op == "reshape" and not params["dimensions"])
+        if reshaped and [n for n in x.aval.shape if n != 1] == list(self.sizes.values()):
+            axes = iter(self.axes)
+            return Labelled(x, tuple(None if n == 1 else next(axes) for n in x.aval.shape))
         return None
 
     def sources(self) -> Iterator["Labelled"]:
@@ -67,18 +72,24 @@ def labelled(value: Value, labels: Sequence[int | None]) -> Labelled:
     return Labelled(value, tuple(None if size == 1 else label for size, label in pairs))
 
 
-def arrange(x: jax.Array, labels: Labels, groups: Sequence[Sequence[int]], sizes: dict[int, int]) -> jax.Array:
+def arrange(
+    x: jax.Array, labels: Labels, groups: Sequence[Sequence[int]], sizes: dict[int, int]
+) -> jax.Array:
     """`x` with one axis for each group of labels: of size 1, if it has none of that group's."""
     have = [label for label in labels if label is not None]
     order = [label for group in groups for label in group]
-    x = jnp.transpose(x.reshape([sizes[a] for a in have]), [have.index(a) for a in order if a in have])
+    x = jnp.transpose(
+        x.reshape([sizes[a] for a in have]), [have.index(a) for a in order if a in have]
+    )
     wanted = {a for group in groups if set(group) & set(have) for a in group}
     x = x.reshape([sizes[a] if a in have else 1 for a in order])
     x = jnp.broadcast_to(x, [sizes[a] if a in wanted else 1 for a in order])
     return x.reshape([_size(group, sizes) if set(group) & wanted else 1 for group in groups])
 
 
-def restore(x: jax.Array, groups: Sequence[Sequence[int]], labels: Labels, sizes: dict[int, int]) -> jax.Array:
+def restore(
+    x: jax.Array, groups: Sequence[Sequence[int]], labels: Labels, sizes: dict[int, int]
+) -> jax.Array:
     """The inverse of `arrange`, for an array that has every label."""
     order = [label for group in groups for label in group]
     x = x.reshape([sizes[a] for a in order])

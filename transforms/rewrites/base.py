@@ -98,7 +98,8 @@ def require_free_hand(nodes: Iterable[Node], policy: Policy) -> None:
 
 def require_no_custom_rule(node: Node) -> None:
     for caller in node.callers():
-        require(
-            compat.construct_of(caller.eqn) not in compat.CUSTOM_DERIVATIVES,
-            "it is inside a custom derivative",
-        )
+        if compat.construct_of(caller.eqn) in compat.CUSTOM_DERIVATIVES:
+            # The rule of JAX's own softmax is its true derivative.
+            require(
+                compat.is_jax_softmax(caller.bodies[0].program), "it is inside a custom derivative"
+            )

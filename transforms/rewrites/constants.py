@@ -58,6 +58,11 @@ class Constants:
     def __getitem__(self, value: Value) -> Any:
         return self._evaluate(value, DEEPEST)
 
+    def scalar(self, value: Value) -> float | None:
+        """The number that fills a value, if it is one constant throughout."""
+        array = self[value]
+        return float(array.item()) if array is not None and array.size == 1 else None
+
     def _evaluate(self, value: Value, depth: int) -> Any:
         if value not in self._by_value:
             if not depth:
@@ -81,7 +86,13 @@ class Constants:
                 return None
         if node.op == LINK:
             return operands[0]
-        key = (node.op, str(node.eqn.params), value.aval.shape, value.aval.dtype, *map(id, operands))
+        key = (
+            node.op,
+            str(node.eqn.params),
+            value.aval.shape,
+            value.aval.dtype,
+            *map(id, operands),
+        )
         return self._once(key, functools.partial(_apply, node, operands))
 
     def _once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
@@ -115,12 +126,12 @@ def _apply(node: Node, operands: list[Any]) -> Any:
         return None
     if node.op == "iota":
         axis = params["dimension"]
-        others = [i for i in range(result.ndim) if i != axis]
+        others = tuple(i for i in range(result.ndim) if i != axis)
         return np.expand_dims(np.arange(result.shape[axis]).astype(result.dtype), others)
     x, shape = operands[0], node.inputs[0].aval.shape
     if node.op == "broadcast_in_dim":
         new = [i for i in range(result.ndim) if i not in params["broadcast_dimensions"]]
-        return np.expand_dims(x, new)
+        return np.expand_dims(x, tuple(new))
     if node.op == "transpose":
         return x.transpose(params["permutation"])
     if node.op == "slice":

@@ -57,7 +57,9 @@ class _Axis(NamedTuple):
         length = (size - 1) * stride + 1 + low + high - kernel + 1
         first, last = start // stride, (start + length - 1) // stride
         offset = start - first * stride
-        return cls(stride, taps, (taps - 1 - first, last + 1 - size), slice(offset, offset + length))
+        return cls(
+            stride, taps, (taps - 1 - first, last + 1 - size), slice(offset, offset + length)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -97,8 +97,8 @@ class Rewriter:
             return None
 
 
-def _replacement(node: Node, scene: Scene, match: Match) -> Equation:
-    eqn = node.eqn
+def _replacement(node: Node, scene: Scene, match: Match) -> Any:
+    eqn: Any = node.eqn
     if match.fused is None:
         return eqn.replace(params={**eqn.params, IMPLEMENTATION: match.implementation})
     op, operands = match.fused
