@@ -3,6 +3,7 @@
 python -m benchmarks.rewrites
 """
 
+import argparse
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -45,9 +46,12 @@ def prepare(shape: tuple[int, ...], channels: int, kernel: int, stride: int, rew
 
 
 def main() -> None:
-    cases = CASES
+    parser = argparse.ArgumentParser(description="Time transposed convolutions.")
+    parser.add_argument("--ranks", nargs="+", type=int, choices=[1, 2, 3], default=[1, 2, 3])
+    ranks = parser.parse_args().ranks
+    cases = [case for case in CASES if len(case[0]) - 2 in ranks]
     if jax.default_backend() == "cpu":
-        cases = [((1, *(n // 2 for n in shape[1:])), *rest) for shape, *rest in CASES]
+        cases = [((1, *(n // 2 for n in shape[1:])), *rest) for shape, *rest in cases]
     with ThreadPoolExecutor() as pool:
         steps = [[pool.submit(prepare, *case, on) for on in (False, True)] for case in cases]
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, bfloat16\n")

@@ -59,9 +59,9 @@ class Worker:
 def run(models: Sequence[str], columns: Sequence[str], batch: int, jobs: int) -> list[Any]:
     tasks = [
         (framework, model, batch, wanted)
+        for model in models
         for framework, own in (("jax", method.JAX_COLUMNS), ("torch", method.TORCH_COLUMNS))
         if (wanted := [column for column in own if column in columns])
-        for model in models
     ]
     rows = []
     for start in range(0, len(tasks), jobs):

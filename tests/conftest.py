@@ -13,7 +13,7 @@ if not importlib.util.find_spec("jax_plugins"):
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 # Several test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# A float32 matmul is the tests' reference, so a GPU must not run it in TF32.
+# A float32 matmul is the tests' reference, so keep TF32 out of NVIDIA's libraries.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 import jax  # noqa: E402

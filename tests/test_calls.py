@@ -15,6 +15,7 @@ from flax import errors, linen, nnx
 from helpers import eps, error, lowered_products, rand
 from jax import lax
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import amptool
 
@@ -165,6 +166,7 @@ def test_an_unknown_primitive_runs_as_written():
     double = Primitive("double")
     double.def_abstract_eval(lambda x: x)
     double.def_impl(lambda x: 2 * x if x.dtype == jnp.float32 else None)
+    mlir.register_lowering(double, mlir.lower_fun(lambda x: 2 * x, multiple_results=False))
     wrapped = amptool.autocast(lambda x, w: double.bind(x @ w) @ w, "O2")
     assert error(wrapped(X, W), 2 * X @ W @ W) < 2 * eps("bfloat16")
     decision = wrapped.explain(X, W).decisions[1]

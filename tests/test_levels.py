@@ -61,7 +61,8 @@ def test_the_definition_of_od(level, adds):
 )
 def test_dtype_by_level(code, op, at_od_o1_o2):
     for level, expected in zip(("OD", "O1", "O2"), at_od_o1_o2, strict=True):
-        assert planned(amptool.autocast(between(code), level), op, X, W, B)[-1] == expected, level
+        wrapped = amptool.autocast(between(code), level, rewrites=False)
+        assert planned(wrapped, op, X, W, B)[-1] == expected, level
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])

@@ -73,11 +73,13 @@ def test_split_feed_refuses(batch, count, message):
 
 
 @pytest.mark.parametrize("count", [1, 3, 24])
+@jax.default_matmul_precision("highest")  # Not the TF32 of a GPU.
 def test_equals_the_whole_batch(count):
     assert_close(accumulate_gradients(squared_error, count)(PARAMS, BATCH), exact())
 
 
 @pytest.mark.parametrize("counts", [(1, 6, 3, 2), (0, 5, 0, 1)])
+@jax.default_matmul_precision("highest")
 def test_weights_give_the_mean_over_real_tokens(counts):
     real = (np.arange(6) < np.array(counts)[:, None]).ravel()
     fn = jax.jit(accumulate_gradients(masked_error, 4, weight_fn=tokens))
