@@ -386,7 +386,8 @@ def vmap_axis_name_inside(x, w):
 def exported(f):
     def call(x, w):
         rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, {N}"), x.dtype)
-        return jax.export.export(jax.jit(f))(rows, jax.typeof(w)).call(x, w)
+        export = jax.export.export(jax.jit(f), platforms=["cpu"])
+        return export(rows, jax.typeof(w)).call(x, w)
 
     return call
 

@@ -1,6 +1,5 @@
 """What each level and option puts in 16 bits."""
 
-import re
 import warnings
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from helpers import eps, error, every_dtype, every_level, lowered_products, planned, rand
+from helpers import eps, error, every_dtype, every_level, lowered_products, planned, product_dtypes, rand
 from jax import lax
 
 import amptool
@@ -234,7 +233,7 @@ def test_the_matmul_form_on_a_cpu(has_instructions, monkeypatch, on_cpu):
     wrapped, args = amptool.autocast(jnp.matmul), jax.device_get((X, W))
     gradient = jax.jit(jax.grad(lambda x, w: jnp.sum(wrapped(x, w) ** 2), (0, 1)))
     module = gradient.lower(*args).as_text()
-    results = re.findall(r"dot_general.*8xbf16>, tensor<8x8xbf16>\) -> tensor<8x8x(\w+)>", module)
-    assert results == ["f32" if has_instructions else "bf16"] * 3
+    assert product_dtypes(module) == [LOW] * 3
+    assert module.count("accumulation_type = f32") == 3 * has_instructions
     x, w = map(np.float64, args)
     assert error(gradient(*args), (2 * x @ w @ w.T, 2 * x.T @ x @ w)) < eps(LOW)

@@ -18,6 +18,13 @@ PARAMS = {"w": rand(0, 5, 3), "b": rand(1, 3)}
 BATCH = {"x": rand(2, 24, 5), "y": rand(3, 24, 3)}
 
 
+@pytest.fixture(autouse=True)
+def true_float32(request):
+    """A GPU's default, TF32, rounds a batch and its parts differently. Autocast needs it on."""
+    with jax.default_matmul_precision(None if "autocast" in request.node.name else "highest"):
+        yield
+
+
 def squared_error(params, batch):
     return jnp.mean((batch["x"] @ params["w"] + params["b"] - batch["y"]) ** 2)
 
@@ -73,13 +80,11 @@ def test_split_feed_refuses(batch, count, message):
 
 
 @pytest.mark.parametrize("count", [1, 3, 24])
-@jax.default_matmul_precision("highest")  # Not the TF32 of a GPU.
 def test_equals_the_whole_batch(count):
     assert_close(accumulate_gradients(squared_error, count)(PARAMS, BATCH), exact())
 
 
 @pytest.mark.parametrize("counts", [(1, 6, 3, 2), (0, 5, 0, 1)])
-@jax.default_matmul_precision("highest")
 def test_weights_give_the_mean_over_real_tokens(counts):
     real = (np.arange(6) < np.array(counts)[:, None]).ravel()
     fn = jax.jit(accumulate_gradients(masked_error, 4, weight_fn=tokens))

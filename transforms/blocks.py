@@ -65,7 +65,8 @@ def _retyping(planner: Planner, node: Node) -> Step:
 def _algorithm(planner: Planner, node: Node) -> lax.DotAlgorithmPreset | None:
     """On a CPU with bfloat16 instructions, the fast matmul is the one with a float32 result.
 
-    As an algorithm, that result is rounded again at once, and the backward pass keeps the form.
+    Asked for as an algorithm, the backward pass keeps that form and its 16-bit operands. JAX
+    makes the result float32 from 0.12 on; 0.11 is as fast either way.
     """
     if node.op != "dot_general" or not planner.policy.on_cpu_already:
         return None
