@@ -14,7 +14,9 @@ from .optim import (
     with_loss_scale,
     with_master_weights,
 )
+from .transforms.accuracy import AccuracyReport, compare_accuracy
 from .transforms.microbatches import accumulate_gradients, split_feed
+from .transforms.numerics import NumericsReport, check_numerics
 from .transforms.pipeline import Pipeline
 from .transforms.plan import Decision, Plan
 from .transforms.regions import full_precision
@@ -23,18 +25,22 @@ from .transforms.stats import collect_operator_stats
 from .transforms.wrapper import autocast, cpu_fallback
 
 __all__ = [
+    "AccuracyReport",
     "Decision",
     "Device",
     "LarsState",
     "LossScaleState",
     "MasterWeightsState",
+    "NumericsReport",
     "Pipeline",
     "Plan",
     "Schedule",
     "accumulate_gradients",
     "autocast",
     "cast_params",
+    "check_numerics",
     "collect_operator_stats",
+    "compare_accuracy",
     "compiler_options",
     "cpu_fallback",
     "full_precision",

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import compat, names, ops
+from .. import compat, display, names, ops
+from . import plan_view
 from .graph import CARRY, IMPLEMENTATION, LINK, Node, equations_inside
 from .placement import cause_in_derivative
 from .planner import Planner
@@ -30,6 +31,13 @@ class Decision:
         scope: The `jax.named_scope`s around it, joined by "/".
         on_cpu: Whether it was moved off the device.
         flops: Of a matmul or convolution, over all steps of the scans around it. Otherwise 0.
+        size: The elements of its largest operand or result, over those steps too.
+
+    Example:
+        >>> import amptool, jax.numpy as jnp
+        >>> (decision,) = amptool.autocast(jnp.exp).explain(jnp.ones(3)).decisions
+        >>> decision.primitive, str(decision.dtype), decision.reason
+        ('exp', 'float32', 'on the black list')
     """
 
     primitive: str
@@ -39,22 +47,36 @@ class Decision:
     scope: str
     on_cpu: bool = False
     flops: int = 0
+    size: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What `autocast` does to one call.
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(display.Report):
+    """What `autocast` does to one call. It prints as a report of one screen.
 
     Attributes:
         decisions: One for each op, in program order, looking inside jit, control flow and
             custom derivatives.
         rewrites: One entry for each place where a subgraph was replaced.
         declined: The near misses: places that a rewrite left alone, each with the reason.
+        casts: How many conversions the plan adds to the forward pass. An array that several ops
+            need in one dtype counts once.
+        title: The level, dtype and device that were planned for.
+
+    Example:
+        >>> import amptool, jax.numpy as jnp
+        >>> plan = amptool.autocast(jnp.matmul).explain(jnp.ones((2, 3)), jnp.ones((3, 4)))
+        >>> plan.low_precision_flops, plan.casts
+        (1.0, 3)
+        >>> [(row["primitive"], row["dtype"], row["flops"]) for row in plan.rows()]
+        [('dot_general', 'bfloat16', 48)]
     """
 
     decisions: tuple[Decision, ...]
     rewrites: tuple[Rewrite, ...] = ()
     declined: tuple[Rewrite, ...] = ()
+    casts: int = 0
+    title: str = "Plan"
 
     @property
     def low_precision_flops(self) -> float:
@@ -62,10 +84,30 @@ class Plan:
         low = sum(d.flops for d in self.decisions if d.dtype in names.LOW_DTYPES.values())
         return low / (sum(d.flops for d in self.decisions) or 1)
 
+    def rows(self) -> list[dict[str, Any]]:
+        """The decisions, as dicts of Python numbers and strings."""
+        return [display.plain(decision) for decision in self.decisions]
+
+    def _parts(self) -> Iterator[display.Part]:
+        return plan_view.parts_of(self)
+
 
 def describe(planner: Planner, rewriter: Rewriter) -> Plan:
     decisions = (d for node in planner.graph.nodes for d in _decisions(node, planner))
-    return Plan(tuple(decisions), rewriter.applied, rewriter.declined)
+    policy = planner.policy
+    level = "As written" if policy.level == "O0" else f"{policy.level} in {policy.dtype}"
+    title = f"{level} on {policy.device.name}"
+    return Plan(tuple(decisions), rewriter.applied, rewriter.declined, _casts(planner), title)
+
+
+def _casts(planner: Planner) -> int:
+    reads = {(y, y.traced) for y in planner.graph.root.outputs if y.traced}
+    for node, (dtype, _) in planner.choices.items():
+        # A fused attention narrows its queries, keys and values, and not its bias.
+        narrowed = node.floats[:3] if node.op == ops.ATTENTION else node.floats
+        reads.update((x, dtype if dtype and x in narrowed else x.traced) for x in node.floats)
+    arrays = ((x, dtype) for x, dtype in reads if x.constant is None or x.aval.shape)
+    return sum(planner.dtype_of(x) != dtype for x, dtype in arrays)
 
 
 def _decisions(node: Node, planner: Planner) -> Iterator[Decision]:
@@ -77,11 +119,12 @@ def _decisions(node: Node, planner: Planner) -> Iterator[Decision]:
     moved = node in planner.moves
     if cause := not moved and cause_in_derivative(node.eqn, planner.policy):
         reason += f"; {cause}"
-    yield Decision(node.op, dtype, reason, source, scope, moved, repeats * flops_of(node.eqn))
+    costs = repeats * flops_of(node.eqn), repeats * _size(node.eqn)
+    yield Decision(node.op, dtype, reason, source, scope, moved, *costs)
     for eqn in equations_inside(node.eqn) if moved else hidden_products(node):
         why = f"inside {node.op}: {reason}"
-        flops = repeats * flops_of(eqn)
-        yield Decision(eqn.primitive.name, first_dtype(eqn), why, source, scope, moved, flops)
+        costs = repeats * flops_of(eqn), repeats * _size(eqn)
+        yield Decision(eqn.primitive.name, first_dtype(eqn), why, source, scope, moved, *costs)
 
 
 def hidden_products(node: Node) -> Iterator[compat.Equation]:
@@ -106,6 +149,11 @@ def flops_of(eqn: compat.Equation) -> int:
     sizes = (*shape_of(eqn.outvars[0]), contracted_size(eqn))
     zeros_skipped = math.prod(eqn.params.get("lhs_dilation", ()))
     return 2 * math.prod(map(_known, sizes)) // int(zeros_skipped)
+
+
+def _size(eqn: compat.Equation) -> int:
+    shapes = (getattr(v.aval, "shape", ()) for v in (*eqn.invars, *eqn.outvars))
+    return max((math.prod(map(_known, shape)) for shape in shapes), default=0)
 
 
 def _known(size: Any) -> int:

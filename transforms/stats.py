@@ -6,9 +6,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from rich.table import Table
-from rich.text import Text
-
 from .. import compat, display
 from .graph import equations_inside
 from .plan import first_dtype
@@ -28,7 +25,7 @@ class OpCounts:
 _COLUMNS = tuple(field.name for field in dataclasses.fields(OpCounts))
 
 
-class OperatorStats(Mapping[str, OpCounts]):
+class OperatorStats(display.Report, Mapping[str, OpCounts]):
     """Primitive name -> its `OpCounts`, in alphabetical order. It prints as a table."""
 
     def __init__(self, equations: Iterable[compat.Equation]) -> None:
@@ -47,17 +44,16 @@ class OperatorStats(Mapping[str, OpCounts]):
     def __len__(self) -> int:
         return len(self._counts)
 
-    def __rich__(self) -> Table:
-        table = Table("op", *_COLUMNS, caption=f"{len(self)} ops")
-        for op, counts in self.items():
-            table.add_row(Text(op), *map(str, dataclasses.astuple(counts)))
-        return table
+    def rows(self) -> list[dict[str, Any]]:
+        """A dict for each op, with its name and its four counts."""
+        return [{"primitive": op, **display.plain(counts)} for op, counts in self.items()]
 
-    def __repr__(self) -> str:
-        return display.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return display.as_html(self)
+    def _parts(self) -> Iterator[display.Part]:
+        rows = [(op, *dataclasses.astuple(counts)) for op, counts in self.items()]
+        totals = [sum(getattr(counts, name) for counts in self.values()) for name in _COLUMNS]
+        columns = ["op", *(f">{name}" for name in _COLUMNS)]
+        title = f"Calls of {display.count(len(self), 'op')}, by dtype"
+        yield display.Table(title, columns, [*rows, ("total", *totals)])
 
 
 def collect_operator_stats(fn: Callable[..., Any]) -> Callable[..., OperatorStats]:

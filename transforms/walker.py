@@ -18,6 +18,8 @@ from .graph import F32, IMPLEMENTATION, TRANSPARENT
 from .steps import Block, Place, Step
 from .tracing import make_program
 
+Hook = Callable[[Equation, list[Any]], list[Any]]
+
 
 def run(program: Program, block: Block, args: Sequence[Any], *, hosted: bool = False) -> list[Any]:
     """Evaluates `program`, with the duties of `eval_jaxpr`: source lines, names, dead values.
@@ -31,10 +33,28 @@ def run(program: Program, block: Block, args: Sequence[Any], *, hosted: bool = F
     return [env.read(y, dtype) for y, dtype in zip(jaxpr.outvars, block.outputs, strict=True)]
 
 
+def run_probed(program: Program, args: Sequence[Any], probe: Hook) -> list[Any]:
+    """Evaluates `program` in its traced dtypes, with `probe(eqn, operands)` for each equation."""
+    jaxpr = compat.jaxpr_of(program)
+    env = Environment(jaxpr.eqns, jaxpr.outvars)
+    env.write([*jaxpr.constvars, *jaxpr.invars], [*compat.consts_of(program), *args])
+    _evaluate([(eqn, None) for eqn in jaxpr.eqns], env, hosted=False, probe=probe)
+    return [env.read(y, None) for y in jaxpr.outvars]
+
+
+def run_equation(eqn: Equation, step: Step, args: Sequence[Any]) -> list[Any]:
+    """Evaluates one equation by its step. The results have the dtypes that the step gives them."""
+    env = Environment([eqn], eqn.outvars)
+    given = {x: arg for x, arg in zip(eqn.invars, args, strict=True) if variables_of([x])}
+    env.write(list(given), list(given.values()))
+    _evaluate([(eqn, step)], env, hosted=False)
+    return [env.read_as_is(y) for y in eqn.outvars]
+
+
 Work = list[tuple[Equation, Step | None]]
 
 
-def _evaluate(work: Work, env: Environment, hosted: bool) -> None:
+def _evaluate(work: Work, env: Environment, hosted: bool, probe: Hook | None = None) -> None:
     trip: Work = []  # Work for the CPU waits until its results are needed, to go in one trip.
     awaited: set[Any] = set()
     for eqn, step in work:
@@ -46,7 +66,10 @@ def _evaluate(work: Work, env: Environment, hosted: bool) -> None:
             _make_trip(trip, env)
             trip, awaited = [], set()
         with compat.context_of(eqn, mesh=not hosted), regions.without_backup_mark(eqn):
-            env.write(eqn.outvars, _apply(eqn, step or Step(), env, hosted))
+            if probe:
+                env.write(eqn.outvars, probe(eqn, [env.read(x, None) for x in eqn.invars]))
+            else:
+                env.write(eqn.outvars, _apply(eqn, step or Step(), env, hosted))
         env.release(eqn.invars)
     if trip:
         _make_trip(trip, env)

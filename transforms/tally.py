@@ -1,0 +1,89 @@
+"""What a probed run has seen so far: a few numbers for each op, kept on the device."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+# The event of a run in which nothing has happened. Every other event is smaller.
+NOTHING = np.int32(2**31 - 1)
+
+
+class Tally(NamedTuple):
+    """A run's statistics. Its size depends on the program alone, not on its arrays or loops.
+
+    Attributes:
+        counts: Sums. The first axis has their low and high 32 bits, as a long loop needs both.
+        peaks: Maxima.
+        first: The first event, then the iteration of each loop around it, outermost first.
+            Events are numbered in program order.
+    """
+
+    counts: jax.Array
+    peaks: jax.Array
+    first: jax.Array
+
+    @classmethod
+    def empty(cls, counts: int, peaks: int, depth: int) -> "Tally":
+        widest = jax.dtypes.canonicalize_dtype(np.float64)
+        return cls(
+            jnp.zeros((2, counts), jnp.uint32),
+            jnp.full(peaks, -jnp.inf, widest),
+            jnp.full(1 + depth, NOTHING, jnp.int32),
+        )
+
+    def count(self, start: int, amounts: jax.Array) -> "Tally":
+        return self._replace(counts=_add_at(self.counts, np.int32(start), amounts))
+
+    def peak(self, start: int, values: jax.Array) -> "Tally":
+        return self._replace(peaks=_max_at(self.peaks, np.int32(start), values))
+
+    def note(self, event: jax.Array) -> "Tally":
+        return self.with_first(jnp.full_like(self.first, event))
+
+    def with_first(self, first: jax.Array) -> "Tally":
+        """Takes another first event of the same stretch of code, if that one is earlier."""
+        return self._replace(first=jnp.where(first[0] < self.first[0], first, self.first))
+
+    def cleared(self) -> "Tally":
+        return self._replace(first=jnp.full_like(self.first, NOTHING))
+
+    def merged(self, other: "Tally") -> "Tally":
+        """The tally of two devices that ran the same code."""
+        mine, theirs = self.first, other.first
+        # The earlier iteration comes first, and within one iteration the earlier op.
+        earlier = functools.reduce(
+            lambda later, i: (theirs[i] < mine[i]) | ((theirs[i] == mine[i]) & later),
+            range(len(mine) - 1, 0, -1),
+            theirs[0] < mine[0],
+        )
+        first = jnp.where(earlier, theirs, mine)
+        return Tally(_sum(self.counts, other.counts), jnp.maximum(self.peaks, other.peaks), first)
+
+    def totals(self) -> np.ndarray[Any, Any]:
+        low, high = np.asarray(self.counts, np.int64)
+        totals: np.ndarray[Any, Any] = low + (high << 32)
+        return totals
+
+
+def _sum(a: jax.Array, b: jax.Array) -> jax.Array:
+    low = a[0] + b[0]
+    return jnp.stack([low, a[1] + b[1] + (low < a[0]).astype(low.dtype)])
+
+
+@jax.jit
+def _add_at(counts: jax.Array, start: Any, amounts: jax.Array) -> jax.Array:
+    old = lax.dynamic_slice_in_dim(counts, start, len(amounts), axis=1)
+    new = _sum(old, jnp.stack([amounts, jnp.zeros_like(amounts)]))
+    return lax.dynamic_update_slice_in_dim(counts, new, start, axis=1)
+
+
+@jax.jit
+def _max_at(peaks: jax.Array, start: Any, values: jax.Array) -> jax.Array:
+    old = lax.dynamic_slice_in_dim(peaks, start, len(values))
+    return lax.dynamic_update_slice_in_dim(
+        peaks, jnp.maximum(old, values.astype(old.dtype)), start, axis=0
+    )
