@@ -21,7 +21,7 @@ from jax import lax
 
 from .. import compat, ops
 from .graph import CARRY, LINK, Graph, Node, Value, flood
-from .magnitudes import reduce_together
+from .magnitudes import limits, reduce_together
 from .tally import NOTHING
 
 _CAST = "convert_element_type"
@@ -78,7 +78,7 @@ class Blame:
             found.append(_carry(node, args, carried, y))
         return functools.reduce(jnp.minimum, found) if found else None
 
-    def _faulty(self, node: Node, args: Sequence[Any], y: jax.Array) -> jax.Array | None:
+    def _faulty(self, node: Node, args: Sequence[Any], y: jax.Array) -> Any:
         op = node.op
         if op in _CHOOSERS and op not in ("gather", "select_n"):
             return None
@@ -115,8 +115,8 @@ class Blame:
             return masks_softmax and jnp.all((args[0] == 0) | (args[0] == 1))
         if masks_softmax or (node.op == _CAST and node.inputs[0] in self.constants):
             floats = [jnp.asarray(x) for v, x in zip(node.inputs, args, strict=True) if v.traced]
-            fills = [x <= max(_FILL, float(jnp.finfo(x.dtype).min)) for x in floats]
-            return functools.reduce(jnp.logical_or, fills, False)
+            fills = [x <= max(_FILL, float(limits(x.dtype).min)) for x in floats]
+            return functools.reduce(jnp.logical_or, fills, jnp.asarray(False))
         return False
 
 

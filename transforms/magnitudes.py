@@ -20,6 +20,10 @@ BINS, _BIAS = 256, 127
 _LEAST, _NORMAL, _LIMIT = -25, -14, 16
 
 
+def limits(dtype: Any) -> np.finfo[Any]:
+    return jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
 def _magnitude(x: jax.Array) -> jax.Array:
     return jnp.abs(x.astype(jnp.float32) if x.dtype.itemsize < 4 else x)
 
@@ -35,7 +39,7 @@ class Reading(NamedTuple):
 @jax.jit
 def survey(y: jax.Array, exact: jax.Array | None, events: jax.Array | None) -> Reading:
     """Reduces an array. `exact` is what it was rounded from, which shows what was flushed."""
-    info, size = jnp.finfo(y.dtype), _magnitude(y)
+    info, size = limits(y.dtype), _magnitude(y)
     finite = jnp.isfinite(size)
     flags = [
         jnp.isnan(size),

@@ -215,7 +215,7 @@ class _Survey(Probe):
             events = self.blame.events(node, self.sites[value], args, y)
             self._record(value, y, events, exact)
             if node.op not in ops.MOVES | {_CAST} and is_backward(node):
-                self.tally = self.tally.count(0, histogram(y if exact is None else exact))
+                self.tally = self.tally.add(0, histogram(y if exact is None else exact))
         return outputs
 
     def _record(self, value: Value, y: Any, events: Any, exact: Any = None) -> None:
@@ -232,7 +232,7 @@ class _Survey(Probe):
         counts = jnp.stack([x for reading in self._queue for x in reading.counts])
         peaks = [x for reading in self._queue for x in reading.peaks]
         self.tally = (
-            self.tally.count(BINS + len(COUNTS) * start, counts)
+            self.tally.add(BINS + len(COUNTS) * start, counts)
             .peak(2 * start, jnp.stack([x.astype(self.tally.peaks.dtype) for x in peaks]))
             .note(functools.reduce(jnp.minimum, (reading.event for reading in self._queue)))
         )
@@ -251,7 +251,8 @@ class _Survey(Probe):
             else:
                 place = INPUT, names.get(value) or "an array that it closes over", "", False
             smallest = -smallest if math.isfinite(smallest) else 0.0
-            rows.append(OpNumerics(*place, value.aval.dtype, *numbers, largest, smallest))
+            found = dict(zip(COUNTS, numbers, strict=True), largest=largest, smallest=smallest)
+            rows.append(OpNumerics(*place, value.aval.dtype, **found))
 
         fault, (event, *iteration) = None, np.asarray(tally.first).tolist()
         if event != NOTHING:

@@ -88,7 +88,7 @@ class _Comparison(Probe):
             jnp.maximum, (added_error(a, e) for y, a, e in triples if y.traced)
         )
         outputs, self.tally = in_step(outputs, self.tally.peak(self.sites[node], error[None]))
-        return outputs
+        return list(outputs)
 
     def _as_planned(self, value: Value, x: Any) -> Any:
         """An operand as it would arrive. If an earlier op rounds it, the error is that op's."""

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 
 from .. import compat, display, names, ops
 from . import plan_view
-from .graph import CARRY, IMPLEMENTATION, LINK, Node, equations_inside
+from .graph import CARRY, IMPLEMENTATION, LINK, Node, Value, equations_inside
 from .placement import cause_in_derivative
 from .planner import Planner
 from .rewrites.base import Rewrite
 from .rewrites.driver import Rewriter
 from .roles import contracted_size, shape_of
 from .sources import source_of
+from .steps import Dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,9 @@ def describe(planner: Planner, rewriter: Rewriter) -> Plan:
 
 
 def _casts(planner: Planner) -> int:
-    reads = {(y, y.traced) for y in planner.graph.root.outputs if y.traced}
+    reads: set[tuple[Value, Dtype]] = {
+        (y, y.traced) for y in planner.graph.root.outputs if y.traced
+    }
     for node, (dtype, _) in planner.choices.items():
         # A fused attention narrows its queries, keys and values, and not its bias.
         narrowed = node.floats[:3] if node.op == ops.ATTENTION else node.floats

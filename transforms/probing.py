@@ -198,7 +198,7 @@ class Probe(abc.ABC):
         inside = functools.reduce(Tally.merged, each)
         merged = before.merged(inside)._replace(first=before.first)
         self.tally = merged.with_first(inside.first)
-        return outputs
+        return list(outputs)
 
 
 _RULES: dict[Construct | None, Callable[[Probe, Node, list[Any]], list[Any]]] = {

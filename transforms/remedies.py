@@ -3,13 +3,14 @@
 import dataclasses
 import glob
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 
 from .. import names
 from ..display import percent
+from .magnitudes import limits
 from .op_errors import OpError
 from .plan import Plan
 from .regions import in_scope
@@ -55,8 +56,8 @@ class Remedy:
         )
 
 
-def faults_of(ops: list[OpError] | tuple[OpError, ...]) -> list[OpError]:
-    return [op for op in ops if op.error > _EPSILONS * float(jnp.finfo(op.dtype).eps)]
+def faults_of(ops: Iterable[OpError]) -> list[OpError]:
+    return [op for op in ops if op.error > _EPSILONS * float(limits(op.dtype).eps)]
 
 
 def find_remedies(trials: Trials, setup: Setup, before: Outcome, tolerance: float) -> list[Remedy]:

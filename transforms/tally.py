@@ -35,7 +35,7 @@ class Tally(NamedTuple):
             jnp.full(1 + depth, NOTHING, jnp.int32),
         )
 
-    def count(self, start: int, amounts: jax.Array) -> "Tally":
+    def add(self, start: int, amounts: jax.Array) -> "Tally":
         return self._replace(counts=_add_at(self.counts, np.int32(start), amounts))
 
     def peak(self, start: int, values: jax.Array) -> "Tally":
