@@ -77,7 +77,7 @@ NEVER_IN_DERIVATIVES = _ops("eig hessenberg schur tridiagonal")
 PORTABLE = RETYPABLE | _ops("""
     convert_element_type bitcast_convert_type iota and or not xor reduce_and reduce_or shift_left
     shift_right_logical shift_right_arithmetic random_seed random_split random_fold_in random_bits
-    random_wrap random_unwrap pure_callback io_callback device_put optimization_barrier
+    random_wrap random_unwrap pure_callback io_callback device_put
 """)
 
 # Primitives that no public module of JAX exports.

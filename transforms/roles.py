@@ -59,9 +59,7 @@ def casting_of(node: Node, policy: Policy) -> Casting:
         return Casting(Role.FIXED, "no floating operand")
 
     lacking = _no_kernel(node, policy, policy.dtype)
-    # A barrier of several operands would give them all one dtype.
-    passes_on = op in ("convert_element_type", "optimization_barrier") and len(node.inputs) == 1
-    retypable = op in ops.RETYPABLE or passes_on
+    retypable = op in ops.RETYPABLE or op == "convert_element_type"
     if not (retypable or lacking) or eqn.params.get("out_dtype"):
         return Casting(Role.FIXED, _why_fixed(node))
     if node.region.full_precision:

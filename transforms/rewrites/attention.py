@@ -7,10 +7,8 @@ The search walks back from the second matmul, labelling axes as it goes.
 
 import math
 
-from jax.extend.core import Primitive
-
 from ... import ops
-from ..graph import IMPLEMENTATION, Node
+from ..graph import Node
 from ..roles import Role, casting_of
 from .attention_call import FusedAttention, Layout, Operand
 from .attention_kernel import LARGEST_HEAD, MASKING_FILL, Edit
@@ -21,8 +19,6 @@ from .softmax import SoftmaxSearch
 
 # Labels beside those of the weights' own axes, which are numbered from 0.
 HEAD, VALUE_HEAD = -1, -2
-# The planner reads its name. It is never bound.
-_ATTENTION = Primitive(ops.ATTENTION)
 
 
 def pays(node: Node, platform: str | None) -> bool:
@@ -80,11 +76,8 @@ def _prove(
     )
     causal = any(edit.causal for edit in edits)
     summary = f"flash attention{', causal' * causal}{', with a mask or bias' * bool(terms)}"
-    operands = [scene.atoms[x.value] for x in (q, k, v, *(term.array for term in terms))]
-    eqn = second.eqn.replace(
-        primitive=_ATTENTION, invars=operands, params={IMPLEMENTATION: implementation}
-    )
-    return Match(summary, second, [eqn], (implementation, *map(id, operands)))
+    operands = [q.value, k.value, v.value, *(term.array.value for term in terms)]
+    return Match(implementation, summary, (ops.ATTENTION, operands))
 
 
 def _require_replaceable(nodes: list[Node], scene: Scene) -> None:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 
 from ... import compat
 from ...policy import Policy
-from ..graph import IMPLEMENTATION, Body, Node, Value
+from ..graph import Body, Node, Value
 from ..placement import cause_to_move
 from ..regions import in_scope
 from .constants import Constants
@@ -31,28 +31,20 @@ class Rewrite:
 
 
 class Match(NamedTuple):
-    """How to rewrite a jaxpr. Equations that nothing needs afterwards are dropped.
+    """How to replace an equation.
+
+    The walker calls `implementation` as it would bind the primitive: on the operands, with the
+    parameters as keywords. It is hashable, so that equal layers can share a rewritten jaxpr.
 
     Attributes:
-        summary: What is done, for the plan.
-        node: The equation to replace.
-        equations: What to put in its place.
-        key: What else than the jaxpr those depend on, so that equal layers can share the result.
+        implementation: The faster equivalent.
+        summary: What it is, for the plan.
+        fused: Where it stands for several equations: the op that they become, and its operands.
     """
 
+    implementation: Callable[..., Any]
     summary: str
-    node: Node
-    equations: list[Any]
-    key: Hashable
-
-
-def reimplemented(summary: str, node: Node, implementation: Callable[..., Any]) -> Match:
-    """Keeps an equation for the planner, and has the walker call `implementation` in its place.
-
-    That gets the operands, and the parameters as keywords. It must be hashable.
-    """
-    eqn = node.eqn.replace(params={**node.eqn.params, IMPLEMENTATION: implementation})
-    return Match(summary, node, [eqn], implementation)
+    fused: tuple[str, list[Value]] | None = None
 
 
 class Declined(Exception):
@@ -78,10 +70,6 @@ class Scene:
             ):
                 atoms.setdefault(value, atom)
         return atoms
-
-    @functools.cached_property
-    def positions(self) -> dict[Node, int]:
-        return {node: i for i, node in enumerate(self.body.nodes)}
 
 
 # Gives None for an equation that is not what the rule looks for.

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from ..graph import Node
-from .base import Match, Scene, reimplemented, require, require_free_hand
+from .base import Match, Scene, require, require_free_hand
 
 
 def pays(node: Node, platform: str | None) -> bool:
@@ -39,8 +39,7 @@ def match(node: Node, scene: Scene) -> Match | None:
         and not scene.policy.singles_out("dot_general")
         and not scene.policy.singles_out(node.op)
     )
-    summary = "a matmul" if as_matmul else "a polyphase convolution"
-    return reimplemented(summary, node, Polyphase(as_matmul))
+    return Match(Polyphase(as_matmul), "a matmul" if as_matmul else "a polyphase convolution")
 
 
 class _Axis(NamedTuple):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..graph import Node
-from .base import Match, Scene, reimplemented, require_free_hand
+from .base import Match, Scene, require_free_hand
 
 # Below a megabyte or so, the scatter costs no more than its launch.
 SMALLEST_LOGITS = 2**18
@@ -33,7 +33,7 @@ def match(node: Node, scene: Scene) -> Match | None:
     if not one_per_row or any(list(dims) != sorted(dims) for dims in batching):
         return None
     require_free_hand([node], scene.policy)
-    return reimplemented("a comparison in the gradient, in place of a scatter", node, lookup)
+    return Match(lookup, "a comparison in the gradient, in place of a scatter")
 
 
 def lookup(logits: jax.Array, labels: jax.Array, **params: Any) -> jax.Array:
