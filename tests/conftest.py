@@ -26,11 +26,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive", action="store_true", help="run the corpus at every level in both dtypes"
     )
+    parser.addoption("--pretrained", action="store_true", help="run the tests that download models")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("pretrained") and not item.config.getoption("pretrained"):
+        pytest.skip("needs --pretrained")
 
 
 @pytest.fixture

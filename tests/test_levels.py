@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from helpers import eps, error, every_dtype, every_level, lowered_products, planned, product_dtypes, rand
+from helpers import (
+    eps,
+    error,
+    every_dtype,
+    every_level,
+    lowered_products,
+    planned,
+    product_dtypes,
+    rand,
+)
 from jax import lax
 
 import amptool
