@@ -11,6 +11,7 @@ import numpy as np
 
 JAX_COLUMNS = ("float32", "hand-cast", "OD", "O1", "O2")
 TORCH_COLUMNS = ("torch.autocast", "torch.compile")
+COLUMNS = (*JAX_COLUMNS, *TORCH_COLUMNS)
 # How far a column may be from its framework's float32 run: relative, and in L2 for the gradient.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.01, 0.1
 BURSTS, STEPS = 5, 6

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .method import WORKLOADS
+from .method import COLUMNS, WORKLOADS
 
 Rows = Sequence[dict[str, Any]]
 START, END = "<!-- speed -->", "<!-- /speed -->"
@@ -22,11 +22,16 @@ def _table(title: str, columns: Iterable[str], lines: Iterable[Sequence[str]]) -
 def tables(rows: Rows) -> str:
     models, columns = (list(dict.fromkeys(row[key] for row in rows)) for key in ("model", "column"))
     cells = {(row["model"], row["column"]): row for row in rows if "failure" not in row}
+    failed = {(row["model"], row["column"]) for row in rows} - cells.keys()
 
     def figures(title: str, key: str, form: str) -> str:
         def cell(model: str, column: str) -> str:
-            return format(cells[model, column][key], form) if (model, column) in cells else "failed"
+            if key in (row := cells.get((model, column), {})):
+                return format(row[key], form)
+            return "failed" if (model, column) in failed else "-"
 
+        if not any(key in row for row in cells.values()):
+            return ""
         lines = ([WORKLOADS[m].title, *(cell(m, c) for c in columns)] for m in models)
         return _table(title, columns, lines)
 
@@ -47,21 +52,23 @@ def tables(rows: Rows) -> str:
         figures("Compile time, s", "compile_s", ".0f"),
         figures("Gradient error", "gradient_error", ".1%"),
     ]
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))
 
 
 def chart(rows: Rows, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure  # Only a full run needs it.
 
     colours = {"OD": "#7fb0e0", "O1": "#4a8ccb", "O2": "#1c5fa8"}
-    models = dict.fromkeys(row["model"] for row in rows)
+    models, columns = dict.fromkeys(row["model"] for row in rows), COLUMNS[::-1]
+    fill = [colours.get(c, "#e08a4a" if "torch" in c else "#a0a0a0") for c in columns]
+    names = [f"amptool {c}" if c in colours else c for c in columns]
     figure = Figure(figsize=(12, 2.8), layout="constrained")
     (panels,) = figure.subplots(1, len(models), sharey=True, squeeze=False)
     for axes, model in zip(panels, models, strict=True):
-        times = {row["column"]: row["ms"] for row in reversed(rows) if row["model"] == model}
-        fill = [colours.get(c, "#e08a4a" if "torch" in c else "#a0a0a0") for c in times]
-        labels = [f"amptool {c}" if c in colours else c for c in times]
-        axes.bar_label(axes.barh(labels, list(times.values()), color=fill), fmt="%.1f", padding=2)
+        times = {row["column"]: row["ms"] for row in rows if row["model"] == model}
+        bars = axes.barh(names, [times.get(c, 0) for c in columns], color=fill)
+        labels = [f"{times[c]:.1f}" if c in times else "not measured" for c in columns]
+        axes.bar_label(bars, labels, padding=2)
         axes.set(title=WORKLOADS[model].title, xticks=[], xlim=(0, 1.3 * max(times.values())))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel(f"Milliseconds for a forward and backward pass, {rows[0]['card']}", size=10)

@@ -18,8 +18,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from . import method, report
+from .method import COLUMNS
 
-COLUMNS = (*method.JAX_COLUMNS, *method.TORCH_COLUMNS)
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
 
 

@@ -31,6 +31,12 @@ class LarsState(NamedTuple):
         velocity: Like the parameters, and at least float32. A step subtracts it.
         master: Like the parameters: a float32 copy of each 16-bit leaf if `multi_precision`
             is on, and None for every other leaf.
+
+    Example:
+        >>> import amptool, jax.numpy as jnp
+        >>> state = amptool.lars_momentum(0.1).init(jnp.ones(2, "bfloat16"))
+        >>> state.velocity, state.master
+        (Array([0., 0.], dtype=float32), Array([1., 1.], dtype=float32))
     """
 
     count: jax.Array  # type: ignore[assignment]

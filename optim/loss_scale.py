@@ -42,6 +42,13 @@ class LossScaleState(NamedTuple):
         stuck_steps: Steps skipped in a row at the lowest scale.
         warned: Whether the user has been told of such a run.
         inner_state: The wrapped optimizer's state.
+
+    Example:
+        >>> import amptool, jax.numpy as jnp, optax
+        >>> tx = amptool.with_loss_scale(optax.sgd(0.1), init_scale=8.0)
+        >>> _, state = tx.update(jnp.array([jnp.inf]), tx.init(jnp.ones(1)))
+        >>> float(state.scale), int(state.skipped_steps)
+        (4.0, 1)
     """
 
     scale: jax.Array

@@ -18,6 +18,12 @@ class MasterWeightsState(NamedTuple):
     Attributes:
         master: Like the parameters: a float32 copy of each 16-bit leaf, and None for the others.
         inner_state: The wrapped optimizer's state.
+
+    Example:
+        >>> import amptool, jax.numpy as jnp, optax
+        >>> params = {"kernel": jnp.ones(1, "float16"), "scale": jnp.ones(1)}
+        >>> amptool.with_master_weights(optax.sgd(0.1)).init(params).master
+        {'kernel': Array([1.], dtype=float32), 'scale': None}
     """
 
     master: Any

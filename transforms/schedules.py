@@ -45,6 +45,12 @@ class Schedule:
     Attributes:
         jobs: `jobs[s]` is the order on stage s. Its chunk c is part `c * num_stages + s` of the
             model.
+
+    Example:
+        >>> import amptool
+        >>> schedule = amptool.pipeline_schedule("FThenB", 2, 3)
+        >>> schedule.idle_share, schedule.peak_live
+        (0.25, (3, 3))
     """
 
     mode: str
