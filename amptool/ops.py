@@ -24,6 +24,8 @@ SUMS = _ops("""
     reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp
     psum psum_invariant reduce_scatter scatter-add scatter-sub scatter-mul
 """)
+# The sums that multiply, so that the errors of their terms add up instead of averaging out.
+LONG_PRODUCTS = _ops("reduce_prod cumprod scatter-mul")
 # Overflow float16 from 256 up.
 POWERS = _ops("square integer_pow one_minus_square polynomial")
 # Magnify the error of their operand, or leave the 16-bit range.
@@ -50,6 +52,8 @@ MOVES = _ops("""
     concatenate stack pad scatter broadcast_in_dim gather tile copy stop_gradient name stage
     sharding_constraint reshard pvary ppermute all_gather all_to_all
 """)
+# The moves that keep every element, and only say anew where it is.
+RESHAPES = _ops("reshape transpose squeeze broadcast_in_dim rev")
 # The moves that can use one element many times: their gradient is a sum.
 COPIES = _ops("broadcast_in_dim gather tile")
 
@@ -64,6 +68,9 @@ COLLECTIVES = _ops("""
 
 # Have results of small magnitude, whatever their operands.
 BOUNDED = _ops("tanh logistic erf erfc atan sign sin cos sinpi cospi")
+
+# Come close to 1, where 16 bits cannot tell how close.
+SATURATING = _ops("tanh logistic erf")
 
 # No back end has 16-bit kernels for these.
 FLOAT32_ONLY = _ops("""

@@ -52,6 +52,32 @@ def count_while(x):
     return lax.while_loop(lambda s: s[0] < 1000, lambda s: (s[0] + 1, s[1] + x), (0, 0 * x))[1]
 
 
+def gated(x):
+    """A state that a gate of sigmoid(7) moves slowly towards 1."""
+
+    def step(h, _):
+        keep = jax.nn.sigmoid((7 * x) @ jnp.eye(2))
+        return (1 - keep) * jnp.tanh((20 * x) @ jnp.eye(2)) + keep * h, None
+
+    return lax.scan(step, 0 * x, length=1000)[0]
+
+
+def decays(x):
+    return jax.nn.sigmoid(jnp.tile(7 * x, (1000, 1)))
+
+
+def add_where(x):
+    return unrolled(lambda c: jnp.where(x > 0, c + x, c), x, 599)
+
+
+def add_and_read(x):
+    totals = [x]
+    for _ in range(99):
+        totals.append(totals[-1] + x / 64)
+    return jnp.concatenate(totals).max(0, keepdims=True)
+
+
+KEPT = scipy.special.expit(7.0) ** 1000
 POSITIONS = np.cos([4096.0, 4097.0, 4098.0])
 HALVES, BIG, SIGNS, ONES = [0.5, 0.5], [300, -300], [1, -1], [1, 1]
 # Name -> the code, its input, and the right result.
@@ -96,6 +122,18 @@ CASES = {
         BIG,
         SIGNS,
     ),
+    "squares by vdot": (lambda x: x * lax.rsqrt(jnp.vdot(x, x) / 2), BIG, SIGNS),
+    "squares by matmul": (lambda x: x * lax.rsqrt(x @ x.T / 2), BIG, SIGNS),
+    "squares written twice": (
+        lambda x: x * lax.rsqrt(jnp.einsum("bi,bi->b", x - x.mean(), x - x.mean()) / 2),
+        BIG,
+        SIGNS,
+    ),
+    "sum of exponentials by dot": (
+        lambda x: x - jnp.log(jnp.exp(x[0]) @ jnp.ones(2)),
+        [20, 20],
+        np.log(HALVES),
+    ),
     "exp and back": (lambda x: jnp.log(2 * jnp.exp(x) + 0.0) - np.log(2), [40, 20], [40, 20]),
     "gelu": (jax.nn.gelu, BIG, [300, 0]),
     "positions by einsum": (
@@ -116,6 +154,26 @@ CASES = {
     "ref": (accumulate_in_ref, ONES, [1000] * 2),
     "Python loop": (lambda x: unrolled(lambda c: c + x, x, 599), ONES, [600] * 2),
     "Python loop of decay": (lambda x: unrolled(lambda c: c * 0.99, x, 99), ONES, [0.99**99] * 2),
+    "Python loop with a mask": (add_where, ONES, [600] * 2),
+    "Python loop that is read": (lambda x: add_and_read(x + 15) - 16, [1, 1], [99 / 4] * 2),
+    "gate in a scan": (gated, ONES, [1 - KEPT] * 2),
+    "gate into a scan": (
+        lambda x: lax.scan(lambda h, keep: (keep * h, None), x, decays(x))[0],
+        ONES,
+        [KEPT] * 2,
+    ),
+    "gate in an associative scan": (
+        lambda x: lax.associative_scan(jnp.multiply, decays(x))[-1:],
+        ONES,
+        [KEPT] * 2,
+    ),
+    "product of gates": (lambda x: decays(x).prod(0, keepdims=True), ONES, [KEPT] * 2),
+    "cumprod of gates": (lambda x: jnp.cumprod(decays(x), 0)[-1:], ONES, [KEPT] * 2),
+    "complement of a gate": (
+        lambda x: jnp.tanh(x) * (1 - jax.nn.sigmoid(x)),
+        [7, 0],
+        [scipy.special.expit(-7.0), 0],
+    ),
     "cumsum": (lambda x: jnp.cumsum(jnp.tile(x, (1000, 1)), 0)[-1:], ONES, [1000] * 2),
     "segment_sum": (
         lambda x: jax.ops.segment_sum(jnp.tile(x, (1000, 1)), jnp.zeros(1000, int), 1),
@@ -142,6 +200,7 @@ def test_right_value(name, level, dtype):
     [
         (lambda s, mask: jax.nn.softmax(s + mask), np.full(2, -1e9, np.float32), HALVES),
         (lambda s, fill: 1e-9 * jnp.where(NOTHING, s, fill), jnp.float32(-1e9), [-1, -1]),
+        (lambda s, fill: 1e-9 * jnp.where(NOTHING, s, fill), np.float32([-1e9]), [-1, -1]),
         (lambda x, tiny: (x - x) / (jnp.abs(x - x) + tiny), jnp.float32(1e-12), [0, 0]),
         (lambda x, t: jnp.cos(x / x * t), np.float32([4096, 4097]), POSITIONS[:2]),
     ],
@@ -247,3 +306,57 @@ def test_parameters_that_are_already_16_bit(stored, level, dtype):
     assert {*planned(wrapped, "rsqrt", *args), *planned(wrapped, "cumsum", *args)} == {"float32"}
     gradient = jax.grad(lambda w, x: wrapped(w, x)[0].astype(jnp.float32).sum())
     assert set(lowered_products(gradient, *args)) == {dtype}
+
+
+def looped(kind, step, start):
+    if kind == "scan":
+        return lax.scan(lambda c, _: (step(c), None), start, length=1000)[0]
+    return lax.while_loop(lambda s: s[0] < 1000, lambda s: (s[0] + 1, step(s[1])), (0, start))[1]
+
+
+@pytest.mark.parametrize("kind", ["scan", "while"])
+def test_accumulators_of_16_bit_parameters(kind, level, dtype):
+    def fn(w, x):
+        return looped(kind, lambda total: total + x @ w, jnp.zeros_like(x))
+
+    args = jnp.eye(2, dtype="bfloat16"), jnp.ones((1, 2), "bfloat16")
+    for wrapped in (
+        amptool.autocast(fn, level, dtype),
+        jax.jit(amptool.autocast(fn, level, dtype)),
+    ):
+        assert wrapped(*args).dtype == "bfloat16"
+        np.testing.assert_array_equal(np.float32(wrapped(*args)), [[1000, 1000]])
+    np.testing.assert_array_equal(np.float32(amptool.autocast(fn, "O0")(*args)), [[256, 256]])
+
+
+def test_a_16_bit_cache_stays_16_bit(level, dtype):
+    def fn(w, cache):
+        return lax.fori_loop(1, 4, lambda i, cache: cache.at[i].set(cache[i - 1] @ w), cache)
+
+    args = jnp.eye(2, dtype=dtype), jnp.ones((4, 2), dtype)
+    assert "4x2xf32" not in jax.jit(amptool.autocast(fn, level, dtype)).lower(*args).as_text()
+
+
+def test_positions_that_meet_16_bit_parameters(level, dtype):
+    def fn(w, x):
+        return jnp.cos((x @ w) * jnp.arange(4096, 4099)) @ w
+
+    args = jnp.eye(3, dtype=dtype), jnp.ones((1, 3), dtype)
+    actual = jax.jit(amptool.autocast(fn, level, dtype))(*args)
+    np.testing.assert_allclose(np.float32(actual[0]), POSITIONS, rtol=eps(dtype))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: lax.scan(lambda _, row: (None, row @ w), None, ROWS[:320].astype(w.dtype))[1],
+        lambda w: jnp.stack([row @ w for row in ROWS[:320].astype(w.dtype)]),
+        lambda w: w[FIRST[:320]] @ jnp.eye(2, dtype=w.dtype),
+    ],
+    ids=["scan", "Python loop", "embedding"],
+)
+def test_gradient_sums_of_16_bit_parameters(use, level, dtype):
+    loss = amptool.autocast(lambda w: use(w).sum(), level, dtype)
+    gradient = jax.jit(jax.grad(loss))(jnp.ones((2, 2), "bfloat16"))
+    assert gradient.dtype == "bfloat16"
+    np.testing.assert_array_equal(np.float32(gradient[0]), [320, 320])

@@ -26,7 +26,7 @@ from .tally import NOTHING
 
 _CAST = "convert_element_type"
 _POINTWISE = (ops.ELEMENTWISE | ops.POWERS | ops.STEEP | {_CAST, "atan2"}) - {"polynomial"}
-_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev"})
+_RESHAPES = ops.RESHAPES | {"slice"}
 _IDENTITIES = frozenset({"copy", "stop_gradient", "name", "stage", "pvary"})
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
 # The ops through which an element's event can be followed.

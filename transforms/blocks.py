@@ -1,12 +1,15 @@
 """Lays a planner's choices out in the shape of the jaxpr, for the walker."""
 
+import collections
+
 import jax.numpy as jnp
 from jax import lax
 
 from .. import compat, devices, ops
 from ..compat import Construct
 from . import placement, regions
-from .graph import F32, IMPLEMENTATION, TRANSPARENT, Body, Node, Value
+from .environment import MOST_READERS
+from .graph import CARRY, F32, IMPLEMENTATION, TRANSPARENT, Body, Node, Value
 from .planner import Planner
 from .steps import Block, Dtype, Place, Site, Step
 
@@ -19,11 +22,23 @@ def block_of(planner: Planner, *, restore: bool = True) -> Block:
 
 
 def _block(planner: Planner, body: Body, restore: bool) -> Block:
+    outputs = [None if restore else _change(planner, y) for y in body.outputs]
+    carries = [x for x in body.inputs if restore and x.producer and x.producer.op == CARRY]
+    outputs[: len(carries)] = (_change(planner, x) for x in carries)
+    reads = collections.Counter(
+        x for node in body.nodes for x in node.floats if x.traced != F32 and _is_open(planner, node)
+    )
     return Block(
         tuple(_change(planner, x) for x in body.inputs),
         tuple((_nested if node.bodies else _leaf)(planner, node) for node in body.nodes),
-        tuple(None if restore else _change(planner, y) for y in body.outputs),
+        tuple(outputs),
+        widens=max(reads.values(), default=0) > MOST_READERS,
     )
+
+
+def _is_open(planner: Planner, node: Node) -> bool:
+    """Whether this plan has a say in a node's dtypes."""
+    return planner.policy.level != "O0" and not node.region.settled
 
 
 def _change(planner: Planner, value: Value) -> Dtype:
@@ -81,16 +96,17 @@ def _nested(planner: Planner, node: Node) -> Step | None:
     bodies = tuple(_block(planner, body, construct not in TRANSPARENT) for body in node.bodies)
     unchanged = all(body.changes_nothing for body in bodies)
     if construct in compat.CUSTOM_DERIVATIVES:
-        as_written = policy.level == "O0" or node.region.settled
-        if as_written and unchanged and not policy.barred_from_derivatives:
+        if unchanged and not (_is_open(planner, node) or policy.barred_from_derivatives):
             return None
         # The scope is kept only if it matters, so that equal layers get equal plans.
         region = node.region if policy.scopes else node.region._replace(scope="")
         inputs, outputs = map(planner.supply, node.inputs), map(planner.demand, node.outputs)
         return Step(bodies=bodies, site=Site(policy, region, tuple(inputs), tuple(outputs)))
-    # `grad` hoists work out of a scan without the scopes around it.
     if construct is Construct.SCAN and policy.settles:
-        return Step(bodies=bodies, mark=True)
+        consts = node.inputs[: compat.scan_counts(node.eqn)[0]] if _is_open(planner, node) else []
+        shared = tuple(i for i, x in enumerate(consts) if x.traced not in (None, F32))
+        # `grad` hoists work out of a scan without the scopes around it, so its body is marked.
+        return Step(bodies=bodies, mark=True, shared=shared)
     if unchanged:
         return None
     # A function that has moved as a whole can share a trip with its neighbours.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import ops
-from .graph import LINK, Node, Value, upstream
+from .graph import CARRY, LINK, Node, Value, origin, upstream
 from .ranges import Ranges
-from .roles import Casting, Role
+from .roles import Casting, Role, is_complement, is_square
 
 _SCALING = ops.MOVES | {"mul", "div", "sub", "neg", "abs", "select_n", "convert_element_type", LINK}
 _SELECTING = ops.MOVES | ops.SELECTIONS | {"max", "min", "clamp", "select_n", "abs", "neg", LINK}
@@ -15,8 +15,7 @@ _SELECTING = ops.MOVES | ops.SELECTIONS | {"max", "min", "clamp", "select_n", "a
 class Demand(NamedTuple):
     """What lies ahead of one value."""
 
-    onward: bool = False  # It reaches a white op,
-    direct: bool = False  # and does so with no black op on the way.
+    onward: bool = False  # It reaches a white op.
     kept: bool = False  # It is returned or compared, so it may not be the result of narrowing.
     steep: bool = False  # It leads into an op that magnifies its error,
     summed: bool = False  # or is scaled or masked on its way into a sum or a power.
@@ -42,11 +41,10 @@ class Demands:
         white = [
             x
             for node, casting in castings.items()
-            if casting.role is Role.WHITE
+            if casting.role is Role.WHITE and node not in ranges.sensitive
             for x in (node.floats[:3] if node.op == ops.ATTENTION else node.floats)  # Not its bias.
         ]
         self.onward = flow("onward", white, lambda node: True)
-        self.direct = flow("direct", white, self._follows)
         self.kept = flow("kept", self._read_exactly(), lambda node: node.op in _SELECTING)
         self.steep = flow("steep", self._magnified(), self._passes_error_on)
         self.summed = flow("summed", self._summed(), lambda node: node.op in _SCALING)
@@ -67,14 +65,9 @@ class Demands:
             y in self.summed and node.op in _SCALING
         )
 
-    def _follows(self, node: Node) -> bool:
-        return self._castings[node].role in (Role.FOLLOW, Role.MOVE, Role.CAST, Role.LINK)
-
     def _passes_error_on(self, node: Node) -> bool:
-        # A sum that goes on to a matmul by another way is the residual stream, or a bias.
-        if node.op == "add" and node.outputs[0] in self.direct:
-            return False
-        return self._follows(node) or node.op in ops.POWERS
+        follows = self._castings[node].role in (Role.FOLLOW, Role.MOVE, Role.CAST, Role.LINK)
+        return follows or node.op in ops.POWERS or is_square(node)
 
     def _read_exactly(self) -> list[Value]:
         """Operands of comparisons and the like: `x == max(x)` fails if one side was rounded."""
@@ -86,15 +79,23 @@ class Demands:
         ]
 
     def _magnified(self) -> list[Value]:
-        seeds = []
-        for node, casting in self._castings.items():
-            if casting.role is Role.BLACK and node.op in ops.STEEP:
-                seeds += node.floats
-            elif node.op == "div" and casting.role is not Role.FIXED:
-                seeds.append(node.inputs[1])
-            elif node.op == "integer_pow" and node.eqn.params["y"] < 0:
-                seeds += node.floats
-        return seeds
+        nodes = (n for n, casting in self._castings.items() if casting.role is not Role.FIXED)
+        return [x for node in nodes for x in self._magnified_by(node)]
+
+    def _magnified_by(self, node: Node) -> list[Value]:
+        """The operands whose error is larger in a node's result."""
+        if node.op in ops.STEEP or node.op in ops.LONG_PRODUCTS or is_complement(node):
+            return node.floats if self._castings[node].role is Role.BLACK else []
+        if node.op == "integer_pow" and node.eqn.params["y"] < 0:
+            return node.floats
+        if node.op == "div":
+            return [node.inputs[1]]
+        if node.op == "mul" and (
+            node in self._ranges.accumulators or CARRY in map(origin, node.floats)
+        ):
+            # A gate, whose error compounds from step to step.
+            return [x for x in node.floats if origin(x) != CARRY]
+        return []
 
     def _summed(self) -> list[Value]:
         return [

@@ -9,7 +9,7 @@ from jax.extend import core
 
 from ..compat import Equation
 from .casts import cast
-from .graph import F32, castable_dtype
+from .graph import CASTABLE, F32, castable_dtype
 from .steps import Dtype
 
 
@@ -17,10 +17,18 @@ def variables_of(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
+# A gradient is summed in the dtype that its readers share, so a value with more readers than this
+# is held in float32. One addition rounds once either way; XLA cancels the forward pass's casts.
+MOST_READERS = 2
+
+
 class Environment:
     """The live values of one jaxpr, read in whichever dtype a step wants."""
 
-    def __init__(self, eqns: Sequence[Equation], outputs: Sequence[Any]) -> None:
+    def __init__(
+        self, eqns: Sequence[Equation], outputs: Sequence[Any], widens: bool = False
+    ) -> None:
+        self._summed_in_float32 = CASTABLE if widens else {F32}
         atoms = [atom for eqn in eqns for atom in eqn.invars]
         self._uses = collections.Counter(variables_of([*atoms, *outputs]))
         self._values: dict[Any, Any] = {}
@@ -29,10 +37,9 @@ class Environment:
     def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         for var, value in zip(variables, values, strict=True):
             if uses := self._uses[var]:
-                # A gradient is summed in the dtype that its readers share. One addition rounds
-                # once either way; XLA cancels the casts of the forward pass.
-                shared = uses > 2 and castable_dtype(var.aval) == F32
-                self._values[var] = cast(value, var.aval) if shared else value
+                if uses > MOST_READERS and castable_dtype(var.aval) in self._summed_in_float32:
+                    value = cast(value, var.aval, None if var.aval.dtype == F32 else F32)
+                self._values[var] = value
 
     def read(self, atom: Any, dtype: Dtype) -> Any:
         if isinstance(atom, core.Literal):

@@ -211,6 +211,33 @@ def _draws_random_numbers(eqn: compat.Equation) -> bool:
     )
 
 
+def before_reshapes(x: Value) -> Value:
+    while x.producer and x.producer.op in ops.RESHAPES:
+        x = x.producer.inputs[0]
+    return x
+
+
+def origin(x: Value) -> str | None:
+    """The op that made a value's numbers, before any reshape."""
+    node = before_reshapes(x).producer
+    return node.op if node else None
+
+
+def are_equal(x: Value, y: Value, depth: int = 4) -> bool:
+    """Whether two values are one, or the same short expression written twice."""
+    a, b = x.producer, y.producer
+    if x is y or x.aval != y.aval:
+        return x is y
+    if a is None or b is None:
+        known = x.constant is not None and y.constant is not None
+        return known and not x.aval.shape and bool(x.constant == y.constant)
+    pure = a.op in ops.RETYPABLE or a.op == "convert_element_type"
+    if not (depth and pure and (a.op, len(a.inputs), 1) == (b.op, len(b.inputs), len(a.outputs))):
+        return False
+    operands = zip(a.inputs, b.inputs, strict=True)
+    return a.eqn.params == b.eqn.params and all(are_equal(p, q, depth - 1) for p, q in operands)
+
+
 def flood(seeds: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
     """The seeds, and every value that `step` leads to from them."""
     reached = set(seeds)

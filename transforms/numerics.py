@@ -251,7 +251,8 @@ class _Survey(Probe):
             else:
                 place = INPUT, names.get(value) or "an array that it closes over", "", False
             smallest = -smallest if math.isfinite(smallest) else 0.0
-            found = dict(zip(COUNTS, numbers, strict=True), largest=largest, smallest=smallest)
+            found: dict[str, Any] = dict(zip(COUNTS, numbers, strict=True))
+            found.update(largest=largest, smallest=smallest)
             rows.append(OpNumerics(*place, value.aval.dtype, **found))
 
         fault, (event, *iteration) = None, np.asarray(tally.first).tolist()

@@ -84,13 +84,13 @@ class Planner:
 
     def _choose(self, node: Node) -> Choice:
         role, reason, _ = self.castings[node]
+        if node in self._ranges.sensitive:
+            return Choice(F32, self._ranges.sensitive[node])
         if role is Role.WHITE:
             return Choice(self.policy.dtype, reason)
         if role is Role.BLACK:
             return Choice(F32, reason)
         if role is Role.CAST:
-            if self._ranges.undoes_upcast(node):
-                reason = "a sum of 16-bit values stays float32"
             return Choice(self.dtype_of(node.inputs[0]), reason)
         if role is Role.MOVE:
             if _copies(node):
@@ -106,8 +106,6 @@ class Planner:
         policy, ranges = self.policy, self._ranges
         if policy.level == "OD":
             return Choice(F32, "level OD keeps arithmetic in float32")
-        if node in ranges.sensitive:
-            return Choice(F32, ranges.sensitive[node])
         if wide := [x for x in node.floats if ranges[x].wide]:
             if all(ranges[x].least is not None for x in wide):
                 return Choice(F32, f"has a constant that does not fit {policy.dtype}")
@@ -158,6 +156,7 @@ class Planner:
         """Notes what a node's choice means for its outputs."""
         role, dtype = self.castings[node].role, self.result_dtype(node)
         exact = role in (Role.MOVE, Role.LINK) or (role is Role.CAST and dtype == F32)
+        exact = exact and node not in self._ranges.accumulators
         for y in node.outputs:
             if not y.traced:
                 continue
@@ -172,8 +171,8 @@ class Planner:
 
     def result_dtype(self, node: Node) -> Dtype:
         role = self.castings[node].role
-        if role is Role.CAST:
-            return F32 if self._ranges.undoes_upcast(node) else node.outputs[0].traced
+        if role is Role.CAST and node not in self._ranges.sensitive:
+            return node.outputs[0].traced
         if role is Role.WHITE and node.op in ops.WHITE and keeps_wide_result(node.eqn):
             return F32
         return self.choices[node].dtype

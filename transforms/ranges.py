@@ -8,24 +8,20 @@ the graph, and stop where a value is back in range:
 """
 
 import enum
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from .. import ops
-from .graph import CARRY, F32, LINK, Node, Value, upstream
-from .roles import Casting, Role
+from .accumulators import narrow_accumulators, unrolled_accumulators
+from .graph import CARRY, F32, LINK, Node, Value
+from .roles import Casting, Role, is_inner_product
 
 # The magnitudes of constants that may be narrowed. They leave float16 arithmetic its headroom,
 # and keep out masks and epsilons.
 SMALLEST_CONSTANT, LARGEST_CONSTANT = 2.0**-7, 2.0**4
-# Arithmetic is an accumulator, unrolled, from this many roundings in a row that nothing else
-# reads; or this many in all, which is more than the residual stream of 100 layers has.
-LONGEST_UNREAD_CHAIN, LONGEST_CHAIN = 8, 256
 
-_ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "div"})
 _AFFINE = frozenset({"add", "sub", "mul", "reshape", "transpose"})
 
 
@@ -46,13 +42,14 @@ class Range(NamedTuple):
     bounded: bool = False  # Small in magnitude, whatever the inputs.
     least: float | None = None  # Of a constant, its smallest magnitude above zero.
     widened_from: np.dtype[Any] | None = None
+    unknown: bool = False  # Wide only because nothing is known of it.
 
     @property
     def wide(self) -> bool:
         return self.kind >= Kind.WIDE
 
 
-PLAIN, WIDE = Range(), Range(Kind.WIDE)
+PLAIN, WIDE, UNKNOWN = Range(), Range(Kind.WIDE), Range(Kind.WIDE, unknown=True)
 
 
 def constant_range(constant: Any, dtype: np.dtype[Any]) -> Range:
@@ -71,12 +68,17 @@ def constant_range(constant: Any, dtype: np.dtype[Any]) -> Range:
 
 
 def input_range(value: Value) -> Range:
-    """An array argument is data. A scalar one may be an epsilon or a mask's fill."""
-    return WIDE if value.traced == F32 and not value.aval.shape else PLAIN
+    """An array argument is data. One of a single number may be an epsilon or a mask's fill."""
+    return WIDE if value.traced == F32 and value.aval.size == 1 else PLAIN
 
 
 class Ranges:
-    """The range of each float in a graph, and the ops that prove sensitive on the way."""
+    """The range of each float in a graph.
+
+    Attributes:
+        accumulators: The arithmetic of unrolled loops, and the links of 16-bit loop carries.
+        sensitive: The ops that prove to need float32 on the way, each with the reason.
+    """
 
     def __init__(
         self,
@@ -87,7 +89,8 @@ class Ranges:
     ) -> None:
         self._castings, self._activations, self._dtype = castings, activations, dtype
         self._ranges = dict(inputs)
-        self.sensitive = dict.fromkeys(_accumulators(castings), "an accumulator")
+        self.accumulators = unrolled_accumulators(castings) | narrow_accumulators(castings)
+        self.sensitive = dict.fromkeys(self.accumulators, "an accumulator")
         for node in castings:
             if any(value.traced for value in node.outputs):
                 result = self._result(node)
@@ -108,20 +111,19 @@ class Ranges:
         kinds = [self[x].kind for x in node.floats if x in self._activations]
         return node.op in _AFFINE and kinds == [Kind.NORMED]
 
-    def undoes_upcast(self, node: Node) -> bool:
-        """Whether a cast is the one with which `jnp.mean` and its like return to 16 bits."""
-        source = self[node.inputs[0]] if node.floats else PLAIN
-        target = node.outputs[0].traced
-        return source.kind is Kind.STATISTIC and bool(target) and source.widened_from is target
-
     def _result(self, node: Node) -> Range:
         role = self._castings[node].role
         if role is Role.WHITE:
+            if is_inner_product(node) and any(
+                self[x].wide and not self[x].unknown for x in node.floats
+            ):
+                self.sensitive[node] = "a weighted sum of values that need float32"
+                return Range(Kind.STATISTIC)
             return PLAIN
         if role is Role.CAST:
             return self._cast(node)
         if role is Role.FIXED or node.op == CARRY:
-            return WIDE if node.outputs[0].traced == F32 else PLAIN
+            return UNKNOWN if node.outputs[0].traced == F32 or node in self.accumulators else PLAIN
         if node.op in ops.WHITE:
             return WIDE
         operands = [self[x] for x in node.floats]
@@ -142,7 +144,19 @@ class Ranges:
         (source,), target = node.inputs, node.outputs[0].traced
         if source.traced and target == F32:
             return self[source]._replace(widened_from=source.traced)
-        if self.undoes_upcast(node) or source.constant is not None:
+        # `jnp.mean` and its like widen a 16-bit operand, and cast their result back.
+        known = self[source] if source.traced else PLAIN
+        if target and known.kind is Kind.STATISTIC and known.widened_from is target:
+            self.sensitive[node] = "a sum of 16-bit values stays float32"
+            return known
+        if source.constant is not None and not self[source].wide:
+            return self[source]
+        # Where the parameters are 16-bit, JAX gives their dtype to the integers that meet them.
+        integers = jnp.issubdtype(source.aval.dtype, jnp.integer) and source.aval.dtype.itemsize > 1
+        if integers and target not in (None, F32):
+            self.sensitive[node] = "integers need more than 16 bits"
+            return WIDE
+        if source.constant is not None:
             return self[source]
         if source.aval.dtype == jnp.bool_:
             return Range(Kind.EXACT, bounded=True)
@@ -210,24 +224,3 @@ class Ranges:
             x, factor = factor, x
         wanted = Kind.INVERSE if node.op == "mul" else Kind.STATISTIC
         return x in self._activations and self[x].kind <= Kind.WIDE and self[factor].kind is wanted
-
-
-def _accumulators(castings: dict[Node, Casting]) -> Iterable[Node]:
-    """The arithmetic of loops that Python has unrolled, where roundings would pile up."""
-    chain: dict[Value, int] = {}
-    unread: dict[Value, int] = {}
-    for node, casting in castings.items():
-        if casting.role is Role.FOLLOW and node.op in _ARITHMETIC:
-            (y,) = node.outputs
-            chain[y] = 1 + max(chain.get(x, 0) for x in node.floats)
-            unread[y] = 1 + max(unread.get(x, 0) * (len(x.consumers) == 1) for x in node.floats)
-
-    def in_chain(node: Node) -> bool:
-        return node.outputs[0] in chain
-
-    values = upstream((y for y, n in chain.items() if n >= LONGEST_CHAIN), in_chain)
-    values |= upstream(
-        (y for y, n in unread.items() if n >= LONGEST_UNREAD_CHAIN),
-        lambda node: in_chain(node) and len(node.outputs[0].consumers) <= 1,
-    )
-    return [y.producer for y in values if y in chain and y.producer]

@@ -10,7 +10,7 @@ from jax import lax
 
 from .. import compat, devices, ops
 from ..policy import Policy
-from .graph import CARRY, F32, LINK, Node, castable_dtype
+from .graph import CARRY, F32, LINK, Node, are_equal, before_reshapes, castable_dtype, origin
 from .regions import in_scope
 
 
@@ -77,8 +77,10 @@ def casting_of(node: Node, policy: Policy) -> Casting:
         return Casting(Role.WHITE, "on the custom white list")
     if op in ops.BLACK:
         return Casting(Role.BLACK, "on the black list")
-    if op == "mul" and node.inputs[0] is node.inputs[1]:
+    if is_square(node):
         return Casting(Role.BLACK, "a square")
+    if is_complement(node):
+        return Casting(Role.BLACK, "a difference that cancels where its operand saturates")
     return Casting(Role.FOLLOW if op in ops.ELEMENTWISE or op in ops.SELECTIONS else Role.MOVE)
 
 
@@ -129,7 +131,7 @@ def _product_casting(node: Node) -> Casting:
         return Casting(Role.FIXED, f"asks for precision={_describe(precision)}")
     if contracted_size(node.eqn) == 1:
         return Casting(Role.BLACK, "an elementwise product: it sums nothing", asked=True)
-    if lhs is rhs and node.op == "dot_general" and _pairs_each_element_with_itself(node.eqn):
+    if is_inner_product(node) and are_equal(before_reshapes(lhs), before_reshapes(rhs)):
         return Casting(Role.BLACK, "a sum of squares", asked=True)
     return Casting(Role.WHITE, "on the white list")
 
@@ -146,10 +148,27 @@ def _describe(precision: Any) -> str:
     return ", ".join(dict.fromkeys(getattr(part, "name", str(part)) for part in parts))
 
 
-def _pairs_each_element_with_itself(eqn: compat.Equation) -> bool:
-    (lhs_sum, rhs_sum), (lhs_batch, rhs_batch) = eqn.params["dimension_numbers"]
-    lhs_axes, rhs_axes = (*lhs_sum, *lhs_batch), (*rhs_sum, *rhs_batch)
-    return lhs_axes == rhs_axes and len(lhs_axes) == len(shape_of(eqn.invars[0]))
+def is_square(node: Node) -> bool:
+    return node.op == "mul" and are_equal(node.inputs[0], node.inputs[1])
+
+
+def is_complement(node: Node) -> bool:
+    """Whether this is the like of `1 - sigmoid(x)`."""
+    return (
+        node.op == "sub"
+        and any(origin(x) in ops.SATURATING for x in node.floats)
+        and any(
+            x.constant is not None and x.aval.size == 1 for x in map(before_reshapes, node.floats)
+        )
+    )
+
+
+def is_inner_product(node: Node) -> bool:
+    """Whether a matmul uses each element once, which gains nothing from tensor cores."""
+    if node.op != "dot_general":
+        return False
+    products = node.outputs[0].aval.size * contracted_size(node.eqn)
+    return all(x.aval.size == products for x in node.inputs)
 
 
 def shape_of(atom: Any) -> tuple[Any, ...]:

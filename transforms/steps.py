@@ -52,6 +52,7 @@ class Step(NamedTuple):
         place: Where it runs.
         refusal: The error to raise in place of moving its derivative to the host.
         mark: Whether its bodies are to be marked as settled.
+        shared: The 16-bit constants of a scan, whose gradients are to be summed in float32.
     """
 
     dtype: Dtype = None
@@ -63,15 +64,21 @@ class Step(NamedTuple):
     place: Place = Place.DEVICE
     refusal: str | None = None
     mark: bool = False
+    shared: tuple[int, ...] = ()
 
 
 class Block(NamedTuple):
-    """How to run one jaxpr: the dtypes at its two ends, and a step for each equation."""
+    """How to run one jaxpr: the dtypes at its two ends, and a step for each equation.
+
+    `widens` asks for the gradients of its 16-bit values to be summed in float32, as others' are.
+    """
 
     inputs: tuple[Dtype, ...]
     steps: tuple[Step | None, ...]
     outputs: tuple[Dtype, ...]
+    widens: bool
 
     @property
     def changes_nothing(self) -> bool:
-        return not any(x is not None for part in self for x in part)
+        parts = *self.inputs, *self.steps, *self.outputs
+        return not self.widens and all(x is None for x in parts)

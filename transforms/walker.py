@@ -14,7 +14,8 @@ from ..compat import Construct, Equation, Program
 from . import custom_rules, host, regions
 from .casts import retyped_aval
 from .environment import Environment, variables_of
-from .graph import F32, IMPLEMENTATION, TRANSPARENT
+from .graph import F32, IMPLEMENTATION
+from .shared_weights import scan_with_wide_sums
 from .steps import Block, Place, Step
 from .tracing import make_program
 
@@ -27,7 +28,7 @@ def run(program: Program, block: Block, args: Sequence[Any], *, hosted: bool = F
     `hosted` says that the program is on its way to the CPU already.
     """
     jaxpr = compat.jaxpr_of(program)
-    env = Environment(jaxpr.eqns, jaxpr.outvars)
+    env = Environment(jaxpr.eqns, jaxpr.outvars, block.widens)
     env.write([*jaxpr.constvars, *jaxpr.invars], [*compat.consts_of(program), *args])
     _evaluate(list(zip(jaxpr.eqns, block.steps, strict=True)), env, hosted)
     return [env.read(y, dtype) for y, dtype in zip(jaxpr.outvars, block.outputs, strict=True)]
@@ -98,7 +99,9 @@ def _apply(eqn: Equation, step: Step, env: Environment, hosted: bool) -> list[An
     if step.bodies:
         construct = compat.construct_of(eqn)
         assert construct
-        dtypes = step.bodies[0].inputs if construct in TRANSPARENT else [None] * len(eqn.invars)
+        # The last body takes all operands but a cond's index and the constants of a while's test.
+        taken = step.bodies[-1].inputs
+        dtypes = [*[None] * (len(eqn.invars) - len(taken)), *taken]
         args = [env.read(x, dtype) for x, dtype in zip(eqn.invars, dtypes, strict=True)]
         if hosted:
             return run(compat.programs_of(eqn)[0], step.bodies[0], args, hosted=True)
@@ -169,7 +172,10 @@ def _retrace(program: Program, block: Block, mark: bool) -> Program:
 def _swap(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:
     """Replaces the programs inside and nothing else, so names, shardings and policies survive."""
     pairs = zip(compat.programs_of(eqn), step.bodies, strict=True)
-    return compat.bind_programs(eqn, args, [_retrace(p, block, step.mark) for p, block in pairs])
+    programs = [_retrace(program, block, step.mark) for program, block in pairs]
+    if step.shared:
+        return scan_with_wide_sums(eqn, programs[0], args, step.shared)
+    return compat.bind_programs(eqn, args, programs)
 
 
 def _control_flow(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:
@@ -180,7 +186,7 @@ def _control_flow(eqn: Equation, step: Step, args: list[Any]) -> list[Any]:
     """
     tracers = [x for x in args if isinstance(x, jax.core.Tracer)]
     seen = compat.jaxpr_of(compat.programs_of(eqn)[0]) in _retraced
-    if all(map(compat.is_concrete, tracers)) and (tracers or not seen):
+    if all(map(compat.is_concrete, tracers)) and (tracers or step.shared or not seen):
         return list(jax.jit(lambda *xs: _swap(eqn, step, list(xs)))(*args))
     return _swap(eqn, step, args)
 

@@ -1,0 +1,75 @@
+"""Finds the values that are updated many times over, where 16-bit roundings would pile up."""
+
+from collections.abc import Callable, Sequence
+
+from .graph import CARRY, F32, LINK, Node, Value, flood, upstream
+from .roles import Casting, Role
+
+# Unrolled arithmetic is an accumulator from this many roundings in a row that nothing else reads;
+LONGEST_UNREAD = 8
+# this many that no matmul adds to, which is more than a norm or an activation function has;
+LONGEST_BETWEEN_MATMULS = 16
+# or this many in all, which is more than the residual stream of 100 layers has.
+LONGEST_CHAIN = 256
+
+_ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "div"})
+
+
+def unrolled_accumulators(castings: dict[Node, Casting]) -> set[Node]:
+    """The arithmetic of the loops that Python has unrolled.
+
+    s -> add h -> where -> add h -> where -> ...
+         1                 2
+    """
+    matmuls: dict[Value, int] = {}  # The most on any path to a value.
+    for node, (role, _, _) in castings.items():
+        before = max((matmuls.get(x, 0) for x in node.floats), default=0)
+        matmuls.update(dict.fromkeys(node.outputs, before + (role is Role.WHITE)))
+    followers = [n for n, casting in castings.items() if casting.role in (Role.FOLLOW, Role.MOVE)]
+    return (
+        _chains(followers, LONGEST_UNREAD, lambda x, y: len(x.consumers) == 1)
+        | _chains(followers, LONGEST_BETWEEN_MATMULS, lambda x, y: matmuls[x] == matmuls[y])
+        | _chains(followers, LONGEST_CHAIN, lambda x, y: True)
+    )
+
+
+def _chains(
+    nodes: Sequence[Node], limit: int, continues: Callable[[Value, Value], bool]
+) -> set[Node]:
+    """The arithmetic on paths of `limit` roundings or more, by steps that `continues` accepts."""
+    lengths: dict[Value, int] = {}
+
+    def earlier(y: Value) -> list[Value]:
+        assert y.producer
+        return [x for x in y.producer.floats if x in lengths and continues(x, y)]
+
+    for node in nodes:
+        for y in node.outputs:
+            lengths[y] = (node.op in _ARITHMETIC) + max(
+                map(lengths.__getitem__, earlier(y)), default=0
+            )
+    chained = flood((y for y, length in lengths.items() if length >= limit), earlier)
+    return {y.producer for y in chained if y.producer and y.producer.op in _ARITHMETIC}
+
+
+def narrow_accumulators(castings: dict[Node, Casting]) -> set[Node]:
+    """The links of each 16-bit loop carry that arithmetic updates.
+
+    JAX makes those of `zeros_like(x)` where the parameters are 16-bit. A cache, which is only
+    written and read, is not one; nor is a carry that the user casts back in each step.
+    """
+
+    def follows(node: Node) -> bool:
+        return castings[node].role in (Role.FOLLOW, Role.MOVE, Role.LINK)
+
+    carries = [n for n in castings if n.op == CARRY and n.outputs[0].traced not in (None, F32)]
+    updates = [y.producer for y in upstream((n.inputs[-1] for n in carries), follows)]
+    sums = [n for n in updates if n and n.op in _ARITHMETIC and follows(n)]
+    updated = upstream((x for node in sums for x in node.floats), follows)
+    return {
+        link
+        for carry in carries
+        if carry.outputs[0] in updated
+        for link in (carry, *carry.outputs[0].consumers)
+        if link is carry or (link.op == LINK and link.eqn is carry.eqn)
+    }
