@@ -63,6 +63,22 @@ def by_hand(scores):
     return e / e.sum(-1, keepdims=True)
 
 
+def merged_heads(q, k, v, bias):
+    """Grouped queries, with the groups merged around the softmax."""
+    scores = jnp.einsum("btkgd,bskd->btkgs", q.reshape(B, T, 2, 2, D) / 4, k[:, :, :2])
+    scores = scores.reshape(B, T, H, T) + bias.swapaxes(1, 2)
+    weights = jax.nn.softmax(jnp.where(CAUSAL[:, None], scores, MIN)).reshape(B, T, 2, 2, T)
+    return jnp.einsum("btkgs,bskd->btkgd", weights, v[:, :, :2])
+
+
+def softmax_of(softmax):
+    return lambda q, k, v, *mask: attend(q, k, v, softmax=lambda s: softmax(s, *mask))
+
+
+def zeroed(scores, keep, again=None):
+    return jnp.where(keep if again is None else again, by_hand(jnp.where(keep, scores, -1e9)), 0)
+
+
 def scanned(q, k, v):
     mask = jnp.tril(jnp.ones((T, T), bool))
     layer = jax.checkpoint(edited(lambda s: jnp.where(mask, s, -1e9)))
@@ -118,6 +134,13 @@ FORMS = {
     ),
     "odd head sizes": (lambda q, k, v: attend(q[..., :5], k[..., :5], v[..., :12]), (), False),
     "softmax by hand": (functools.partial(attend, softmax=by_hand), (), False),
+    "exp twice": (softmax_of(lambda s: jnp.exp(s) / jnp.exp(s).sum(-1)[..., None]), (), False),
+    "reciprocal": (softmax_of(lambda s: 1 / jnp.exp(s).sum(-1)[..., None] * jnp.exp(s)), (), False),
+    "log_softmax": (softmax_of(lambda s: jnp.exp(jax.nn.log_softmax(s))), (), False),
+    "where=": (softmax_of(lambda s, m: jax.nn.softmax(s, where=m)), (BOTH_PADDED,), False),
+    "where= causal": (softmax_of(lambda s: jax.nn.softmax(s, where=CAUSAL)), (), True),
+    "masked, then zeroed": (softmax_of(zeroed), (BOTH_PADDED,), False),
+    "merged heads": (merged_heads, (BIAS,), True),
     "dropping mask": (edited(lambda s, drop: jnp.where(drop, -jnp.inf, s)), (~PADDING,), False),
     "scale after mask": (lambda *x: attend(*x, lambda s: jnp.where(CAUSAL, s, -1e9) / 4), (), True),
     "added causal": (edited(lambda s: s + jnp.triu(jnp.full((T, T), -jnp.inf), 1)), (), True),
@@ -231,6 +254,8 @@ NEAR_MISSES = {
     "used elsewhere": with_weights,
     "another axis": functools.partial(attend, softmax=lambda s: jax.nn.softmax(s, axis=-2)),
     "dropout": functools.partial(attend, softmax=dropped_out),
+    "changed after": softmax_of(lambda s: zeroed(s, CAUSAL, again=PADDING)),
+    "beside where=": softmax_of(lambda s: jax.nn.softmax(s + BIAS, where=BOTH_PADDED)),
     "tanh": edited(lambda s: 5 * jnp.tanh(s / 5)),
     "full-precision": partly_full_precision,
     "does not mask": edited(lambda s: jnp.where(CAUSAL, s, -2.0)),
@@ -259,11 +284,23 @@ def test_returned_weights_are_a_use():
     assert for_gpu(fn).explain(Q[0, 0], K[0, 0], V[0, 0]).rewrites == ()
 
 
-def test_a_sum_over_the_wrong_axis_is_no_softmax():
-    def lookalike(scores):
-        return jnp.exp(scores) / jnp.exp(scores).sum(-1)[:, :, None, :]
-
-    assert for_gpu(functools.partial(attend, softmax=lookalike)).explain(Q, K, V).rewrites == ()
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda s: jnp.exp(s) / jnp.exp(s).sum(-1)[:, :, None, :],
+        lambda s: jnp.exp(s / 2) / jnp.exp(s / 3).sum(-1, keepdims=True),
+        lambda s: jnp.exp(s) * (2 / jnp.exp(s).sum(-1, keepdims=True)),
+        lambda s: jnp.exp(s) * jnp.exp(s).sum(-1, keepdims=True) ** -2,
+        lambda s: jnp.exp(s) / jnp.exp(s).sum(-1, keepdims=True, where=CAUSAL),
+        lambda s: jnp.exp(s) / lax.stop_gradient(jnp.exp(s)).sum(-1, keepdims=True),
+        lambda s: jnp.exp(s - jnp.log(jnp.exp(2 * s).sum(-1, keepdims=True))),
+        lambda s: jnp.exp(jax.nn.softmax(s)),
+        lambda s: jax.nn.softmax(s.reshape(B, H, -1)).reshape(s.shape),
+        lambda s: jax.nn.softmax(s.reshape(H, B, T, T).swapaxes(0, 1)),
+    ],
+)
+def test_a_lookalike_is_no_softmax(lookalike):
+    assert for_gpu(softmax_of(lookalike)).explain(Q, K, V).rewrites == ()
 
 
 def mesh(axis_type):

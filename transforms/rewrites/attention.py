@@ -11,8 +11,8 @@ from ... import ops
 from ..graph import Node
 from ..roles import Role, casting_of
 from .attention_call import FusedAttention, Layout, Operand
-from .attention_kernel import LARGEST_HEAD, MASKING_FILL, Edit
-from .axes import Labelled, Labels, labelled
+from .attention_kernel import LARGEST_HEAD, MASKING_FILL, Edit, is_boolean
+from .axes import Label, Labelled, Labels, labelled
 from .base import Match, Scene, require, require_free_hand, require_no_custom_rule
 from .score_edits import EditReader, distance_to_matmul
 from .softmax import SoftmaxSearch
@@ -27,10 +27,8 @@ def pays(node: Node, platform: str | None) -> bool:
 
 def match(node: Node, scene: Scene) -> Match | None:
     for side, operand in enumerate(node.inputs):
-        weights, search = (
-            labelled(operand, range(operand.aval.ndim)),
-            SoftmaxSearch(scene.constants),
-        )
+        weights = labelled(operand, range(operand.aval.ndim))
+        search = SoftmaxSearch(scene.constants)
         scores = search.input_of(weights) if operand.traced else None
         if scores and distance_to_matmul(scores, scores) < math.inf:
             return _prove(node, side, weights, scores, search, scene)
@@ -54,7 +52,9 @@ def _prove(
     terms = [term for _, own in steps for term in own]
     _require_replaceable([product.node, *search.interior, second], scene)
     _require_masking_fills(edits)
-    require(set(product.axes) == set(weights.axes), "the scores are broadcast")
+    require(set(product.axes) == set(weights.axes), "the scores are broadcast or reshaped")
+    zeroed = bool(search.zeroed_by and terms)
+    require(is_boolean(edits) or not zeroed, "the softmax has a bias or second mask beside where=")
 
     q, k = _queries_and_keys(product, search.axis)
     v, result = _values(second, side, weights, search.axis)
@@ -67,12 +67,13 @@ def _prove(
         dtype=scene.policy.dtype,
         edits=edits,
         operands=(
-            *(Operand(x.labels) for x in (q, k, v)),
-            *(Operand(term.array.labels, term.negated) for term in terms),
+            *(Operand(tuple(x.sizes)) for x in (q, k, v)),
+            *(Operand(tuple(term.array.sizes), term.negated) for term in terms),
         ),
         result=result,
-        sizes=tuple(sorted(sizes.items())),
+        sizes=tuple(sizes.items()),
         layout=_layout(q, k, v, search.axis, reader.queries),
+        zeroed=zeroed,
     )
     causal = any(edit.causal for edit in edits)
     summary = f"flash attention{', causal' * causal}{', with a mask or bias' * bool(terms)}"
@@ -103,7 +104,7 @@ def _require_masking_fills(edits: tuple[Edit, ...]) -> None:
             require(edit.number * scale <= MASKING_FILL, f"a fill of {edit.number:g} does not mask")
 
 
-def _queries_and_keys(product: Labelled, keys: int) -> tuple[Labelled, Labelled]:
+def _queries_and_keys(product: Labelled, keys: Label) -> tuple[Labelled, Labelled]:
     summed, batch = product.node.eqn.params["dimension_numbers"]
     free = iter(product.labels[len(batch[0]) :])
     sides = []
@@ -115,11 +116,12 @@ def _queries_and_keys(product: Labelled, keys: int) -> tuple[Labelled, Labelled]
     q, k = sides if keys in sides[1].axes else sides[::-1]
     require(q.axes.count(HEAD) == 1, "the scores are not a sum over one axis")
     own = [label for label in k.axes if label not in q.axes]
-    require(own == [keys], "the softmax is over another axis than the keys alone")
+    require(keys in own, "the softmax is over another axis than the keys")
+    require(own == [keys], "the keys have a batch axis that the queries lack")
     return q, k
 
 
-def _values(node: Node, side: int, weights: Labelled, keys: int) -> tuple[Labelled, Labels]:
+def _values(node: Node, side: int, weights: Labelled, keys: Label) -> tuple[Labelled, Labels]:
     """The values, and the labels of the result."""
     summed, batch = node.eqn.params["dimension_numbers"]
     w, values = weights.labels, node.inputs[1 - side]
@@ -136,7 +138,7 @@ def _values(node: Node, side: int, weights: Labelled, keys: int) -> tuple[Labell
     return v, (*(w[i] for i in batch[side]), *free[side], *free[1 - side])
 
 
-def _layout(q: Labelled, k: Labelled, v: Labelled, keys: int, masked: int | None) -> Layout:
+def _layout(q: Labelled, k: Labelled, v: Labelled, keys: Label, masked: Label) -> Layout:
     """Gives each label a meaning. Only a causal mask tells queries from grouped heads."""
     shared = [label for label in q.axes if label in k.axes and label != HEAD]
     same_batch = {*shared, keys} == set(v.axes) - {VALUE_HEAD}

@@ -9,10 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .attention_kernel import Edit, attention, is_boolean
-from .axes import Labels, arrange, restore
-
-Group = tuple[int, ...]
+from .attention_kernel import Edits, attention, is_boolean
+from .axes import Label, Labels, arrange, restore
 
 
 class Operand(NamedTuple):
@@ -23,13 +21,13 @@ class Operand(NamedTuple):
 class Layout(NamedTuple):
     """The labels that have each meaning. Each head of keys serves `groups` heads of queries."""
 
-    batch: Group
-    key_heads: Group
-    groups: Group
-    queries: Group
-    keys: Group
-    head: Group
-    value_head: Group
+    batch: Labels
+    key_heads: Labels
+    groups: Labels
+    queries: Labels
+    keys: Labels
+    head: Labels
+    value_head: Labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,18 +37,20 @@ class FusedAttention:
     Attributes:
         dtype: The 16-bit dtype to run in.
         edits: What is done to the scores before the softmax.
-        operands: The labels of each operand's axes.
+        operands: The labels of each operand's axes, but for those of size 1.
         result: The labels of the result's axes.
         sizes: The size of each label.
         layout: What the labels mean.
+        zeroed: Whether a query that sees no key gives zeros.
     """
 
     dtype: np.dtype[Any]
-    edits: tuple[Edit, ...]
+    edits: Edits
     operands: tuple[Operand, ...]
     result: Labels
-    sizes: tuple[tuple[int, int], ...]
+    sizes: tuple[tuple[Label, int], ...]
     layout: Layout
+    zeroed: bool
 
     @property
     def flops(self) -> int:
@@ -81,14 +81,14 @@ class FusedAttention:
             terms.append(arrange(x, operand.labels, (batch, heads, queries, keys), sizes))
 
         if terms and is_boolean(self.edits):
-            y = _with_boolean_mask(q, k, v, terms, self.edits)
+            y = _with_boolean_mask(q, k, v, terms, self.edits, self.zeroed)
         else:
             y = attention(q, k, v, terms, self.edits)
         return restore(y, (batch, queries, heads, value_head), self.result, sizes)
 
 
 def _with_boolean_mask(
-    q: jax.Array, k: jax.Array, v: jax.Array, masks: list[jax.Array], edits: tuple[Edit, ...]
+    q: jax.Array, k: jax.Array, v: jax.Array, masks: list[jax.Array], edits: Edits, zeroed: bool
 ) -> jax.Array:
     """Attention in which a query may see no key at all, as in a padded batch.
 
@@ -106,6 +106,8 @@ def _with_boolean_mask(
 
     mean = jnp.mean(v, 1, jnp.float32, keepdims=True)
     mean = jnp.repeat(mean, q.shape[2] // k.shape[2], axis=2)
-    if edit.number == -math.inf:
+    if zeroed:
+        mean = jnp.zeros_like(mean)
+    elif edit.number == -math.inf:
         mean = jnp.full_like(mean, jnp.nan)  # The softmax of nothing but -inf.
     return jnp.where(blind.transpose(0, 2, 1, 3), mean, y.astype(jnp.float32)).astype(y.dtype)

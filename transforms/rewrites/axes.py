@@ -1,7 +1,7 @@
 """Following an array's axes back through the ops that only rearrange them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,8 +9,15 @@ import jax.numpy as jnp
 
 from ..graph import Node, Value
 
-# A label for each axis. Axes of size 1 have None, so that ops may add and drop them freely.
-Labels = tuple[int | None, ...]
+# What an axis means. Those of size 1 have None, so that ops may add and drop them freely.
+Label = Hashable
+Labels = tuple[Label, ...]
+
+
+class Merged(NamedTuple):
+    """The label of an axis that a reshape made of several."""
+
+    parts: tuple[tuple[Label, int], ...]  # Their labels and sizes.
 
 
 class Labelled(NamedTuple):
@@ -29,13 +36,17 @@ class Labelled(NamedTuple):
         return self.value.producer
 
     @property
-    def axes(self) -> list[int]:
+    def axes(self) -> list[Label]:
         return [label for label in self.labels if label is not None]
 
     @property
-    def sizes(self) -> dict[int, int]:
-        pairs = zip(self.labels, self.value.aval.shape, strict=True)
-        return {label: size for label, size in pairs if label is not None}
+    def sizes(self) -> dict[Label, int]:
+        """The size of each axis in order, with merged ones taken apart."""
+        sizes: dict[Label, int] = {}
+        for label, size in zip(self.labels, self.value.aval.shape, strict=True):
+            if label is not None:
+                sizes.update(label.parts if isinstance(label, Merged) else [(label, size)])
+        return sizes
 
     def operands(self) -> list["Labelled"]:
         """The operands of the elementwise op that made it."""
@@ -53,11 +64,22 @@ class Labelled(NamedTuple):
             return Labelled(x, tuple(self.labels[order.index(i)] for i in range(len(order))))
         if self.op == "broadcast_in_dim":
             return labelled(x, [self.labels[i] for i in params["broadcast_dimensions"]])
-        reshaped = self.op == "squeeze" or (self.op == "reshape" and not params["dimensions"])
-        if reshaped and [n for n in x.aval.shape if n != 1] == list(self.sizes.values()):
-            axes = iter(self.axes)
-            return Labelled(x, tuple(None if n == 1 else next(axes) for n in x.aval.shape))
+        if self.op == "squeeze" or (self.op == "reshape" and not params["dimensions"]):
+            return self._reshaped_from(x)
         return None
+
+    def _reshaped_from(self, x: Value) -> "Labelled | None":
+        """`x` labelled, if each of its axes is made of whole ones of these."""
+        supply = list(self.sizes.items())
+        labels: list[Label] = []
+        for size in x.aval.shape:
+            parts: list[tuple[Label, int]] = []
+            while math.prod(n for _, n in parts) != size:
+                if not supply:
+                    return None
+                parts.append(supply.pop(0))
+            labels.append(Merged(tuple(parts)) if parts[1:] else parts[0][0] if parts else None)
+        return Labelled(x, tuple(labels))
 
     def sources(self) -> Iterator["Labelled"]:
         """Itself, its source, that one's source, and so on."""
@@ -67,16 +89,15 @@ class Labelled(NamedTuple):
             current = current.source()
 
 
-def labelled(value: Value, labels: Sequence[int | None]) -> Labelled:
+def labelled(value: Value, labels: Sequence[Label]) -> Labelled:
     pairs = zip(value.aval.shape, labels, strict=True)
     return Labelled(value, tuple(None if size == 1 else label for size, label in pairs))
 
 
 def arrange(
-    x: jax.Array, labels: Labels, groups: Sequence[Sequence[int]], sizes: dict[int, int]
+    x: jax.Array, have: Labels, groups: Sequence[Labels], sizes: dict[Label, int]
 ) -> jax.Array:
-    """`x` with one axis for each group of labels: of size 1, if it has none of that group's."""
-    have = [label for label in labels if label is not None]
+    """`x`, which has the axes `have`, with one for each group: of size 1, if it has none of it."""
     order = [label for group in groups for label in group]
     x = jnp.transpose(
         x.reshape([sizes[a] for a in have]), [have.index(a) for a in order if a in have]
@@ -88,7 +109,7 @@ def arrange(
 
 
 def restore(
-    x: jax.Array, groups: Sequence[Sequence[int]], labels: Labels, sizes: dict[int, int]
+    x: jax.Array, groups: Sequence[Labels], labels: Labels, sizes: dict[Label, int]
 ) -> jax.Array:
     """The inverse of `arrange`, for an array that has every label."""
     order = [label for group in groups for label in group]
@@ -97,5 +118,5 @@ def restore(
     return x.reshape([1 if a is None else sizes[a] for a in labels])
 
 
-def _size(group: Sequence[int], sizes: dict[int, int]) -> int:
+def _size(group: Labels, sizes: dict[Label, int]) -> int:
     return math.prod(sizes[label] for label in group)

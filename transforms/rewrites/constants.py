@@ -29,6 +29,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "pow": np.power,
+    "integer_pow": np.power,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "not": np.invert,
@@ -117,6 +118,8 @@ def _compact(x: Any) -> Any:
 
 def _apply(node: Node, operands: list[Any]) -> Any:
     params, result = node.eqn.params, node.outputs[0].aval
+    if node.op == "integer_pow":
+        operands = [*operands, np.asarray(params["y"])]
     if node.op in _ELEMENTWISE:
         if math.prod(np.broadcast_shapes(*(x.shape for x in operands))) > LARGEST_SIZE:
             return None

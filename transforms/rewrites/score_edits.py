@@ -7,7 +7,7 @@ import numpy as np
 
 from ..graph import Value
 from .attention_kernel import Edit
-from .axes import Labelled
+from .axes import Label, Labelled
 from .base import Declined, Scene, require
 from .softmax import LONGEST_STRETCH, SoftmaxSearch
 
@@ -28,7 +28,7 @@ class EditReader:
 
     def __init__(self, search: SoftmaxSearch, scene: Scene) -> None:
         self.search, self.scene, self.constants = search, scene, scene.constants
-        self.queries: int | None = None
+        self.queries: Label = None
 
     def read(self, scores: Labelled) -> tuple[Labelled, list[tuple[Edit, list[Term]]]]:
         """The product that the scores start as, and what is then done to it, in order."""
