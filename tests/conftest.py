@@ -1,9 +1,11 @@
 import importlib.util
 import os
+import tempfile
 
 # XLA otherwise skips the rounding that a cast asks for, which would hide faults.
 flags = ["--xla_allow_excess_precision=false"]
-if not importlib.util.find_spec("jax_plugins"):
+only_cpu = not importlib.util.find_spec("jax_plugins")
+if only_cpu:
     # These only shorten compilation, which is most of the suite's time on a CPU.
     flags += [
         "--xla_backend_optimization_level=0",
@@ -20,6 +22,11 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
+if only_cpu:
+    # Many tests lower to the same program. The cache lasts for one process.
+    cache = tempfile.TemporaryDirectory()
+    jax.config.update("jax_compilation_cache_dir", cache.name)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_addoption(parser):
