@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 
-from ..compat import HAS_MOSAIC_KERNELS
+from ..compat import HAS_MOSAIC_KERNELS, is_partitioned
 from .leaves import unflatten_like
 
 T = TypeVar("T")
@@ -130,7 +130,7 @@ def _batch(args: Sequence[Any], dims: Sequence[Any], *, call: _Call) -> Any:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call, on_gpu: bool) -> Any:
-    if _is_partitioned(ctx.module_context.axis_context):
+    if is_partitioned(ctx):  # XLA would gather a kernel's operands.
         fn = call.fall_back("in a program that XLA partitions over a mesh that tracing did not see")
     elif not (on_gpu or call.interpret):
         fn = call.fall_back("off the GPU, on a machine that has one")
@@ -141,14 +141,6 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: _Call, on_gpu: bool)
         plain = jax.sharding.ManualAxisType()
         ctx.avals_in = [aval.update(manual_axis_type=plain) for aval in avals]
     return mlir.lower_fun(fn)(ctx, *args)
-
-
-def _is_partitioned(context: Any) -> bool:
-    """Whether XLA has yet to split this code over devices. It would gather a kernel's operands."""
-    if isinstance(context, mlir.SPMDAxisContext):
-        sizes = context.mesh.shape.items()
-        return any(size > 1 and axis not in context.manual_axes for axis, size in sizes)
-    return bool(context.num_devices > 1)
 
 
 _kernel_p = core.Primitive("amptool_kernel")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from ..compat import Equation
+from .. import compat
+from ..compat import Equation, Program
 from .casts import cast
 from .graph import CASTABLE, F32, castable_dtype
 from .steps import Dtype
@@ -33,6 +34,14 @@ class Environment:
         self._uses = collections.Counter(variables_of([*atoms, *outputs]))
         self._values: dict[Any, Any] = {}
         self._widened: dict[Any, Any] = {}
+
+    @classmethod
+    def of(cls, program: Program, args: Sequence[Any], widens: bool = False) -> "Environment":
+        """The values at the start of a call."""
+        jaxpr = compat.jaxpr_of(program)
+        env = cls(jaxpr.eqns, jaxpr.outvars, widens)
+        env.write([*jaxpr.constvars, *jaxpr.invars], [*compat.consts_of(program), *args])
+        return env
 
     def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         for var, value in zip(variables, values, strict=True):

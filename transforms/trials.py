@@ -22,7 +22,7 @@ from .plan import Plan, describe
 from .probing import paths_of, require_values, strict_jit
 from .sources import source_of
 from .tracing import Call, as_pytree, fresh_copy, trace
-from .wrapper import Autocast
+from .wrapper import Autocast, make_plan
 
 
 class Setup(NamedTuple):
@@ -110,8 +110,7 @@ class Trials:
 
     def _plan(self, program: compat.Program, policy: Policy) -> Any:
         # What a trial warns of must not count as said to the user.
-        policy = dataclasses.replace(policy, said=set(policy.said))
-        return Autocast(self._wrapped.__wrapped__, policy)._plan(program)
+        return make_plan(program, dataclasses.replace(policy, said=set(policy.said)))
 
     def _runner(self, planner: Any, rewriter: Any) -> Callable[..., list[Any]]:
         block = block_of(planner)

@@ -28,8 +28,7 @@ def run(program: Program, block: Block, args: Sequence[Any], *, hosted: bool = F
     `hosted` says that the program is on its way to the CPU already.
     """
     jaxpr = compat.jaxpr_of(program)
-    env = Environment(jaxpr.eqns, jaxpr.outvars, block.widens)
-    env.write([*jaxpr.constvars, *jaxpr.invars], [*compat.consts_of(program), *args])
+    env = Environment.of(program, args, block.widens)
     _evaluate(list(zip(jaxpr.eqns, block.steps, strict=True)), env, hosted)
     return [env.read(y, dtype) for y, dtype in zip(jaxpr.outvars, block.outputs, strict=True)]
 
@@ -37,8 +36,7 @@ def run(program: Program, block: Block, args: Sequence[Any], *, hosted: bool = F
 def run_probed(program: Program, args: Sequence[Any], probe: Hook) -> list[Any]:
     """Evaluates `program` in its traced dtypes, with `probe(eqn, operands)` for each equation."""
     jaxpr = compat.jaxpr_of(program)
-    env = Environment(jaxpr.eqns, jaxpr.outvars)
-    env.write([*jaxpr.constvars, *jaxpr.invars], [*compat.consts_of(program), *args])
+    env = Environment.of(program, args)
     _evaluate([(eqn, None) for eqn in jaxpr.eqns], env, hosted=False, probe=probe)
     return [env.read(y, None) for y in jaxpr.outvars]
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import jax
 from flax import nnx
 
+from ..compat import Program
 from ..policy import Names, Policy, make_policy
 from . import advice, regions, walker
 from .blocks import block_of
@@ -22,6 +23,20 @@ from .tracing import trace
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def make_plan(program: Program, policy: Policy) -> tuple[Planner, Rewriter]:
+    """Rewrites a program, plans the result, and warns of what the user should know."""
+    policy = policy.for_this_call()
+    graph = graph_for(program, policy, regions.Region())
+    rewriter = Rewriter(graph, policy)
+    if rewriter.program is not program:
+        graph = graph_for(rewriter.program, policy, regions.Region())
+    planner = Planner(graph, policy)
+    for message in advice.warnings_for(planner):
+        if policy.first_time(message):
+            warnings.warn(message, stacklevel=5)
+    return planner, rewriter
 
 
 class Autocast(Generic[P, R]):
@@ -40,7 +55,7 @@ class Autocast(Generic[P, R]):
 
     def _run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with trace(fn, args, kwargs) as call:
-            planner, rewriter = self._plan(call.program)
+            planner, rewriter = make_plan(call.program, self.policy)
             with regions.settled(self.policy.settles):
                 outputs = walker.run(rewriter.program, block_of(planner), call.inputs)
             return call.finish(outputs)
@@ -51,19 +66,7 @@ class Autocast(Generic[P, R]):
         Arrays may be given as `jax.ShapeDtypeStruct`s.
         """
         with trace(self.__wrapped__, args, kwargs) as call:
-            return describe(*self._plan(call.program))
-
-    def _plan(self, program: Any) -> tuple[Planner, Rewriter]:
-        policy = self.policy.for_this_call()
-        graph = graph_for(program, policy, regions.Region())
-        rewriter = Rewriter(graph, policy)
-        if rewriter.program is not program:
-            graph = graph_for(rewriter.program, policy, regions.Region())
-        planner = Planner(graph, policy)
-        for message in advice.warnings_for(planner):
-            if policy.first_time(message):
-                warnings.warn(message, stacklevel=5)
-        return planner, rewriter
+            return describe(*make_plan(call.program, self.policy))
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Autocast[..., R]":
         if instance is None or not inspect.isfunction(inspect.unwrap(self.__wrapped__)):
