@@ -15,7 +15,7 @@ demo: $(examples)/installed
 	$(examples)/bin/python -m examples.digits $(ARGS)
 
 test: $(dev)/installed
-	$(dev)/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(dev)/bin/python -m pytest -q --numprocesses logical --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(dev)/installed
 	$(dev)/bin/ruff check .
