@@ -314,19 +314,45 @@ def looped(kind, step, start):
     return lax.while_loop(lambda s: s[0] < 1000, lambda s: (s[0] + 1, step(s[1])), (0, start))[1]
 
 
-@pytest.mark.parametrize("kind", ["scan", "while"])
-def test_accumulators_of_16_bit_parameters(kind, level, dtype):
+def add_in_shard_map(total, y):
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(jnp.add, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(total, y)
+
+
+ADDITIONS = {
+    "scan": ("scan", jnp.add),
+    "while": ("while", jnp.add),
+    "in a cond": ("scan", lambda t, y: lax.cond(y[0, 0] > 0, lambda: t + y, lambda: y)),
+    "after a cond": ("while", lambda t, y: lax.cond(y[0, 0] < 0, jnp.zeros_like, jnp.abs, t) + y),
+    "in shard_map": ("scan", add_in_shard_map),
+    "in an inner loop": ("scan", lambda t, y: lax.fori_loop(0, 1, lambda _, t: t + y, t)),
+    "in full_precision": ("scan", amptool.full_precision(jnp.add)),
+    "scattered": ("scan", lambda t, y: t.at[np.zeros(1, int)].add(y)),
+}
+
+
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_accumulators_of_16_bit_parameters(name, level, dtype):
+    kind, add = ADDITIONS[name]
+
     def fn(w, x):
-        return looped(kind, lambda total: total + x @ w, jnp.zeros_like(x))
+        return looped(kind, lambda total: add(total, x @ w), jnp.zeros_like(x))
 
     args = jnp.eye(2, dtype="bfloat16"), jnp.ones((1, 2), "bfloat16")
-    for wrapped in (
-        amptool.autocast(fn, level, dtype),
-        jax.jit(amptool.autocast(fn, level, dtype)),
-    ):
-        assert wrapped(*args).dtype == "bfloat16"
-        np.testing.assert_array_equal(np.float32(wrapped(*args)), [[1000, 1000]])
-    np.testing.assert_array_equal(np.float32(amptool.autocast(fn, "O0")(*args)), [[256, 256]])
+    total = amptool.autocast(fn, level, dtype)(*args)
+    assert total.dtype == "bfloat16"
+    np.testing.assert_array_equal(np.float32(total), [[1000, 1000]])
+    if kind == "scan":
+        gradient = jax.jit(jax.grad(lambda *xs: amptool.autocast(fn, level, dtype)(*xs).sum()))
+        np.testing.assert_array_equal(np.float32(gradient(*args)), np.full((2, 2), 1000))
+
+
+def test_a_count_made_by_a_matmul(level, dtype):
+    def slots(mask):
+        return (jnp.tri(len(mask)) @ mask - 1).T.astype(int)
+
+    actual = jax.jit(amptool.autocast(slots, level, dtype))(jnp.full((700, 2), 3.0))
+    np.testing.assert_array_equal(actual[0], np.arange(2, 2100, 3))
 
 
 def test_a_16_bit_cache_stays_16_bit(level, dtype):

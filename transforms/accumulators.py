@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from .. import ops
+from ..compat import Construct, construct_of
 from .graph import CARRY, F32, LINK, Node, Value, flood, upstream
 from .roles import Casting, Role
 
@@ -13,6 +15,7 @@ LONGEST_BETWEEN_MATMULS = 16
 LONGEST_CHAIN = 256
 
 _ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "div"})
+_UPDATES = _ARITHMETIC | ops.SUMS
 
 
 def unrolled_accumulators(castings: dict[Node, Casting]) -> set[Node]:
@@ -53,23 +56,32 @@ def _chains(
 
 
 def narrow_accumulators(castings: dict[Node, Casting]) -> set[Node]:
-    """The links of each 16-bit loop carry that arithmetic updates.
+    """The links that each 16-bit loop carry passes, if arithmetic updates it.
 
     JAX makes those of `zeros_like(x)` where the parameters are 16-bit. A cache, which is only
     written and read, is not one; nor is a carry that the user casts back in each step.
     """
 
     def follows(node: Node) -> bool:
-        return castings[node].role in (Role.FOLLOW, Role.MOVE, Role.LINK)
+        return castings[node].role not in (Role.CAST, Role.FIXED) and node.op not in ops.PRODUCTS
 
     carries = [n for n in castings if n.op == CARRY and n.outputs[0].traced not in (None, F32)]
-    updates = [y.producer for y in upstream((n.inputs[-1] for n in carries), follows)]
-    sums = [n for n in updates if n and n.op in _ARITHMETIC and follows(n)]
+    updates = upstream((n.inputs[-1] for n in carries), follows)
+    sums = [n for y in updates if (n := y.producer) and n.op in _UPDATES and follows(n)]
     updated = upstream((x for node in sums for x in node.floats), follows)
-    return {
-        link
-        for carry in carries
-        if carry.outputs[0] in updated
-        for link in (carry, *carry.outputs[0].consumers)
-        if link is carry or (link.op == LINK and link.eqn is carry.eqn)
-    }
+    on_the_way_round = flood(
+        (n.outputs[0] for n in carries if n.outputs[0] in updated),
+        lambda x: [y for n in x.consumers if follows(n) for y in n.outputs if y in updates],
+    )
+    return {link for y in on_the_way_round if y.producer for link in _links_like(y.producer)}
+
+
+def _links_like(node: Node) -> list[Node]:
+    """A link of a carry or a branch, with those that must have the same dtype."""
+    if node.op == CARRY:
+        neighbours = node.outputs[0].consumers
+    elif node.op == LINK and construct_of(node.eqn) in (Construct.COND, Construct.SHARD_MAP):
+        neighbours = node.inputs[0].consumers
+    else:
+        return []
+    return [node, *(n for n in neighbours if n.op == LINK and n.eqn is node.eqn)]

@@ -1,6 +1,7 @@
 """Lays a planner's choices out in the shape of the jaxpr, for the walker."""
 
 import collections
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,7 +10,7 @@ from .. import compat, devices, ops
 from ..compat import Construct
 from . import placement, regions
 from .environment import MOST_READERS
-from .graph import CARRY, F32, IMPLEMENTATION, TRANSPARENT, Body, Node, Value
+from .graph import F32, IMPLEMENTATION, Body, Node, Value
 from .planner import Planner
 from .steps import Block, Dtype, Place, Site, Step
 
@@ -18,13 +19,13 @@ _AS_TRACED = Step()
 
 def block_of(planner: Planner, *, restore: bool = True) -> Block:
     """The plan for a whole program. Its outputs get their traced dtypes back if `restore`."""
-    return _block(planner, planner.graph.root, restore)
+    root = planner.graph.root
+    return _block(planner, root, [] if restore else root.outputs)
 
 
-def _block(planner: Planner, body: Body, restore: bool) -> Block:
-    outputs = [None if restore else _change(planner, y) for y in body.outputs]
-    carries = [x for x in body.inputs if restore and x.producer and x.producer.op == CARRY]
-    outputs[: len(carries)] = (_change(planner, x) for x in carries)
+def _block(planner: Planner, body: Body, results: Sequence[Value]) -> Block:
+    """The body's first outputs get the planned dtypes of `results`, and the rest their own."""
+    outputs = [_change(planner, y) for y in results] + [None] * (len(body.outputs) - len(results))
     reads = collections.Counter(
         x for node in body.nodes for x in node.floats if x.traced != F32 and _is_open(planner, node)
     )
@@ -93,7 +94,8 @@ def _algorithm(planner: Planner, node: Node) -> lax.DotAlgorithmPreset | None:
 
 def _nested(planner: Planner, node: Node) -> Step | None:
     construct, policy = compat.construct_of(node.eqn), planner.policy
-    bodies = tuple(_block(planner, body, construct not in TRANSPARENT) for body in node.bodies)
+    test = node.bodies[0] if construct is Construct.WHILE else None
+    bodies = tuple(_block(planner, b, [] if b is test else node.outputs) for b in node.bodies)
     unchanged = all(body.changes_nothing for body in bodies)
     if construct in compat.CUSTOM_DERIVATIVES:
         if unchanged and not (_is_open(planner, node) or policy.barred_from_derivatives):

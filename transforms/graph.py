@@ -181,7 +181,6 @@ _EXPANSIONS = {
     Construct.COND: Graph._branches,
     Construct.SHARD_MAP: Graph._branches,
 }
-TRANSPARENT = frozenset(Construct) - _EXPANSIONS.keys()
 
 
 def _close_loop(carries: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:

@@ -10,8 +10,21 @@ from jax import lax
 
 from .. import compat, devices, ops
 from ..policy import Policy
-from .graph import CARRY, F32, LINK, Node, are_equal, before_reshapes, castable_dtype, origin
+from .graph import (
+    CARRY,
+    F32,
+    LINK,
+    Node,
+    Value,
+    are_equal,
+    before_reshapes,
+    castable_dtype,
+    flood,
+    origin,
+)
 from .regions import in_scope
+
+_COUNTING = ops.MOVES | {"add", "sub", "round", "floor", "ceil"}
 
 
 class Role(enum.Enum):
@@ -133,7 +146,21 @@ def _product_casting(node: Node) -> Casting:
         return Casting(Role.BLACK, "an elementwise product: it sums nothing", asked=True)
     if is_inner_product(node) and are_equal(before_reshapes(lhs), before_reshapes(rhs)):
         return Casting(Role.BLACK, "a sum of squares", asked=True)
+    if _becomes_integer(node.outputs[0]):
+        return Casting(Role.BLACK, "its result is cast to an integer", asked=True)
     return Casting(Role.WHITE, "on the white list")
+
+
+def _becomes_integer(y: Value) -> bool:
+    """Whether a result is a count or an index, which 16 bits would round."""
+
+    def copies(x: Value) -> list[Value]:
+        steps = (n for n in x.consumers if n.op in _COUNTING)
+        alone = (n for n in steps if all(f is x or f.constant is not None for f in n.floats))
+        return [copy for node in alone for copy in node.outputs]
+
+    casts = (n for x in flood([y], copies) for n in x.consumers if n.op == "convert_element_type")
+    return any(jnp.issubdtype(n.outputs[0].aval.dtype, jnp.integer) for n in casts)
 
 
 def _is_default(precision: Any) -> bool:
