@@ -171,3 +171,30 @@ def test_bad_input():
         amptool.compare_accuracy(wrapped, loss_scale=0)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(amptool.compare_accuracy(wrapped))(X, X)
+
+
+def test_the_remedy_leaves_harmless_ops_alone():
+    def fourier(b, w, x):
+        angles = (64 * x) @ b
+        return jnp.sin(angles) @ w / 3
+
+    # These operands are exact in bfloat16, so the first matmul adds the smaller error.
+    b, x = (jnp.round(32 * y) / 8 for y in (WS[0], X))
+    report = compare(fourier, b * (1 + 2**-12), WS[1], x, level="OD", dtype="bfloat16")
+    assert "sin" in code_at(report.ops[0].source)
+    assert [code_at(line) for line in report.remedies[0].lines] == ["angles = (64 * x) @ b"]
+
+
+def test_a_gradient_that_is_only_noise_is_not_ranked():
+    layer = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+    report = compare(layer, 3 * X[None])
+    (name,) = report.negligible  # A softmax ignores what is added to all its scores.
+    assert "key" in name and "bias" in name
+    assert name not in str(report)
+
+
+def test_what_is_not_compared_is_said():
+    report = str(compare(lambda x: (x @ x).argmax(), X.astype("float16")))
+    assert "args[0] is 16-bit already" in report
+    assert "not floating are not compared" in report
+    assert "No remedy is needed" not in report

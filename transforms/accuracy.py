@@ -29,6 +29,9 @@ class AccuracyReport(display.Report):
         no_gradients: Why there are no gradients, if there are none.
         tolerance: The error up to which the function counts as accurate.
         remedies: The changes that were found to help, best first. Each is enough by itself.
+        negligible: The gradients that are only rounding noise in float32, so that their errors
+            mean nothing.
+        caveats: What the comparison leaves out.
 
     Example:
         >>> import amptool, jax.numpy as jnp
@@ -44,6 +47,8 @@ class AccuracyReport(display.Report):
     no_gradients: str | None
     tolerance: float
     remedies: tuple[Remedy, ...]
+    negligible: frozenset[str]
+    caveats: tuple[str, ...]
 
     @property
     def error(self) -> float:
@@ -66,6 +71,7 @@ class AccuracyReport(display.Report):
         yield Paragraph(summary, strong=True, alarm=too_far or bool(faults))
         if self.no_gradients:
             yield Paragraph(f"Gradients are not compared: {self.no_gradients}")
+        yield from map(Paragraph, self.caveats)
 
         rows = [
             (f"{op.error:.2g}", op.primitive, op.scope, brief(op.source), _clipped(op.source))
@@ -74,10 +80,13 @@ class AccuracyReport(display.Report):
         columns = ">error", "op", "scope", "line", "code"
         yield Table("Ops by the error that they add", columns, rows, _OPS)
         yield _arrays("Outputs", "output", self.outputs)
-        yield _arrays("Gradients", "with respect to", self.gradients)
+        gradients = {x: e for x, e in self.gradients.items() if x not in self.negligible}
+        yield _arrays("Gradients", "with respect to", gradients)
 
         for i, remedy in enumerate(self.remedies):
             yield Paragraph(f"{'Or' if i else 'Remedy:'} {remedy}", strong=not i)
+        if not self.outputs:
+            return
         if not (faults or too_far):
             yield Paragraph(
                 f"No remedy is needed: no op stands out, and errors are within {self.tolerance:g}."
@@ -152,6 +161,8 @@ def compare_accuracy(
             trials.no_gradients,
             tolerance,
             tuple(find_remedies(trials, setup, outcome, tolerance)),
+            trials.negligible,
+            trials.caveats,
         )
 
     return compare

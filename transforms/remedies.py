@@ -76,15 +76,21 @@ def _attempts(
     trials: Trials, setup: Setup, before: Outcome, tolerance: float
 ) -> Iterator[tuple[Setup, Outcome]]:
     changed, outcome = setup, before
+    suspects: list[OpError] = []
     for _ in range(_ROUNDS):
         # Later ops can magnify an ordinary rounding, so the largest is suspect too.
         worst = outcome.ops[:1] if outcome.output_error > tolerance else []
+        suspects += [] if faults_of(outcome.ops) else worst
         previous = changed
         for op in faults_of(outcome.ops) or worst:
             changed = _keeping(op, changed, before.plan)
         if changed is previous:
             break
         outcome = trials.run(changed)
+    if len(suspects) > 1 and outcome.output_error <= tolerance:  # The last may be enough.
+        alone = _keeping(suspects[-1], setup, before.plan)
+        if (result := trials.run(alone)).output_error <= tolerance and not faults_of(result.ops):
+            changed, outcome = alone, result
 
     if setup.policy.dtype == jnp.float16 and outcome.output_error <= tolerance < outcome.error:
         scaled = (changed._replace(loss_scale=scale) for scale in _LOSS_SCALES)

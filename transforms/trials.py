@@ -56,6 +56,7 @@ class Trials:
 
     Attributes:
         no_gradients: Why gradients are not compared, if they are not.
+        caveats: What else the comparison leaves out.
     """
 
     def __init__(self, wrapped: Autocast[..., Any], args: Any, kwargs: Any) -> None:
@@ -74,12 +75,30 @@ class Trials:
                 paths = paths_of(self._expected, output=call.finish(self._expected))
             floats = [i for i, y in enumerate(self._expected) if _is_float(y)]
             self._results = {i: path for i in floats if (path := paths[i])}
+            self.caveats = tuple(self._caveats(paths))
             self._cotangents = _cotangents({i: self._expected[i] for i in self._results})
             self.no_gradients = None if self._arguments and self._results else "nothing is floating"
             try:
                 self._expected_gradients = self._gradients(run, 1.0)
             except (NotImplementedError, ValueError) as error:  # As for a while loop.
                 self.no_gradients, self._expected_gradients = str(error).partition("\n")[0], {}
+
+    def _caveats(self, paths: Sequence[str | None]) -> Iterator[str]:
+        narrow = [x for i, x in self._arguments.items() if self._inputs[i].dtype.itemsize < 4]
+        if narrow:
+            yield (
+                f"{narrow[0]} is 16-bit already, and the reference is the function as written."
+                " Pass float32 arrays to compare with float32."
+            )
+        if skipped := [path for i, path in enumerate(paths) if path and i not in self._results]:
+            yield f"Outputs that are not floating are not compared, such as {skipped[0]}."
+
+    @property
+    def negligible(self) -> frozenset[str]:
+        """The gradients so small that float32 cannot tell them from zero, as a key's bias is."""
+        sizes = _sizes(self._expected_gradients)
+        noise = 8 * float(np.finfo(np.float32).eps) * math.hypot(*sizes.values())
+        return frozenset(name for name, size in sizes.items() if 0 < size < noise)
 
     def run(self, setup: Setup) -> Outcome:
         program = _pinned(self._program, setup.lines) if setup.lines else self._program
@@ -170,9 +189,13 @@ def _cotangents(outputs: dict[int, Any]) -> dict[int, Any]:
     return {i: np.asarray(rng.normal(size=y.shape), np.float32) for i, y in outputs.items()}
 
 
+def _sizes(arrays: dict[str, Any]) -> dict[str, float]:
+    return {name: float(np.linalg.norm(x[np.isfinite(x)])) for name, x in arrays.items()}
+
+
 def _overall(errors: dict[str, float], expected: dict[str, Any]) -> float:
     """The relative error of several arrays as one. Alone, one that should be 0 would be noise."""
-    sizes = {name: float(np.linalg.norm(x[np.isfinite(x)])) for name, x in expected.items()}
+    sizes = _sizes(expected)
     difference = math.hypot(*(error * (sizes[name] or 1) for name, error in errors.items()))
     return difference / (math.hypot(*sizes.values()) or 1)
 
