@@ -28,6 +28,7 @@ X, W = rand(0), rand(1)
         ({"level": "O3"}, "'O0', 'OD', 'O1', 'O2', got 'O3'"),
         ({"level": "01"}, "Did you mean 'O1'"),
         ({"level": 1}, "got 1"),
+        ({"level": jnp.float16}, "as dtype="),
         ({"dtype": "float32"}, "'bfloat16', 'float16', got 'float32'"),
         ({"dtype": jnp.int8}, "got 'int8'"),
         ({"dtype": "bf16"}, "Did you mean 'bfloat16'"),
@@ -56,6 +57,21 @@ def test_options_as_people_type_them():
 def test_a_level_in_the_functions_place_is_explained():
     with pytest.raises(TypeError, match="level='OD'"):
         amptool.autocast("OD")
+
+
+def test_habits_from_other_tools_are_explained():
+    with pytest.raises(TypeError, match="no context manager"), amptool.autocast(level="O2"):
+        pass
+    with pytest.raises(TypeError, match="Wrap an instance"):
+        amptool.autocast(nnx.Linear)
+
+
+def test_a_wrapped_linen_module_has_init_and_apply():
+    layer = linen.Dense(4)
+    wrapped = amptool.autocast(layer)
+    variables = wrapped.init(jax.random.key(0), X)
+    assert lowered_products(wrapped.apply, variables, X) == ["bfloat16"]
+    assert error(wrapped.apply(variables, X), layer.apply(variables, X)) < eps("bfloat16")
 
 
 def test_keeps_name_signature_and_docstring():

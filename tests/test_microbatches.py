@@ -129,6 +129,12 @@ def test_aux_is_stacked_and_other_arguments_are_whole():
     np.testing.assert_array_equal(aux["size"], [2, 2])
 
 
+def test_labels_beside_the_batch_are_warned_of():
+    value_and_grad = accumulate_gradients(lambda w, x, y: jnp.mean((w * x - y) ** 2), 4)
+    with pytest.warns(UserWarning, match="only the batch is split"):
+        value_and_grad(1.0, jnp.arange(4.0), jnp.arange(4.0))
+
+
 def test_only_float_arrays_have_gradients():
     params = {"w": np.ones(3, np.float32), "at": jnp.array(1), "act": jnp.square, "rate": 0.5}
     loss = lambda p, x: jnp.mean(p["act"](p["w"])[p["at"]] * x * p["rate"])  # noqa: E731

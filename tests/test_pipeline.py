@@ -466,3 +466,9 @@ def test_wrong_arguments_are_refused(arguments, message):
 def test_jit_around_a_pipeline_is_refused():
     with pytest.raises(TypeError, match="Call it from Python"):
         jax.jit(Pipeline([dense], mse, 4).value_and_grad)(weights(1), X, T)
+
+
+def test_an_error_names_its_stage():
+    params = [np.eye(6, dtype="float32"), np.eye(5, dtype="float32"), None]
+    with pytest.raises(TypeError, match="In stage 1"):
+        Pipeline([lambda w, x: x @ w] * 3, mse, 4).value_and_grad(params, X, T)

@@ -1,6 +1,7 @@
 """Splitting a batch into micro-batches, and adding up their gradients."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -195,6 +196,7 @@ def accumulate_gradients(
 
     def value_and_grad(params: Any, batch: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         feed, batch_skeleton = arrays_of(split_feed(batch, count))
+        _warn_of_unsplit([*args, *kwargs.values()], feed)
         model = Model(params, as_pytree(loss_fn), args, kwargs)
         layout = model.layout
         shares = weight_fn and _shares(lambda xs: weight_fn(batch_skeleton.fill(xs)), feed)
@@ -241,6 +243,19 @@ def accumulate_gradients(
         return ((loss, traced["aux"].fill(aux)) if has_aux else loss), layout.like_gradient(means)
 
     return value_and_grad
+
+
+def _warn_of_unsplit(others: list[Any], feed: list[Any]) -> None:
+    """Labels passed beside the batch could broadcast against a micro-batch, with no error."""
+    count, size = feed[0].shape[:2]
+    for x in filter(is_array, others):
+        if count > 1 and x.shape[:1] == (count * size,):
+            warnings.warn(
+                f"An argument after the batch has shape {x.shape}, and the batch has {len(x)}"
+                " examples, but only the batch is split. If it has a row for each example, put it"
+                " in the batch: loss_fn(params, (x, y)). If not, close over it.",
+                stacklevel=3,
+            )
 
 
 def _shares(weight_fn: Callable[[Any], Any], feed: list[Any]) -> jax.Array:

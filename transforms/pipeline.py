@@ -254,7 +254,12 @@ class Pipeline:
                 loss = Loss(self._loss_fn, signature.targets, signature.has_aux, count)
             fn = (key is not None and self._keyed[index]) or self._stages[index]
             model = signature.layouts[index], signature.avals[index]
-            stages.append(trace_stage(fn, index, place, *model, x, key, loss))
+            try:
+                stages.append(trace_stage(fn, index, place, *model, x, key, loss))
+            except Exception as error:
+                what = f"stage {index}{' or loss_fn' if loss else ''}"
+                error.add_note(f"In {what}. The stage is called as f(params[{index}], x).")
+                raise
         if signature.targets is None:
             return stages, []
         return stages, differentiate(stages, signature.weight_shardings)

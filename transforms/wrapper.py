@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
-from flax import nnx
+from flax import linen, nnx
 
 from ..compat import Program
 from ..policy import Names, Policy, make_policy
@@ -99,7 +99,36 @@ class AutocastModule(Autocast[P, R]):
         return cls(children[0], policy)
 
 
+class AutocastLinen(Autocast[P, R]):
+    """A Linen module under `autocast`, as is its `apply`. Other attributes are the module's own."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        attribute = getattr(self.__wrapped__, name)
+        return Autocast(attribute, self.policy) if name == "apply" else attribute
+
+
+class _Decorator(functools.partial[Any]):
+    """What `autocast` gives for options alone."""
+
+    def __enter__(self) -> None:
+        raise TypeError(
+            "autocast is no context manager: it plans a whole function. Put the block in a"
+            " function, and call autocast(fn, level=...)(*args)."
+        )
+
+    def __exit__(self, *_: Any) -> None: ...
+
+
 def wrap(fn: Callable[P, R], policy: Policy) -> Autocast[P, R]:
+    if isinstance(fn, type):
+        raise TypeError(
+            f"The first argument must be a function or a module, got the class {fn.__name__}."
+            " Wrap an instance, or decorate its __call__ method."
+        )
+    if isinstance(fn, linen.Module):
+        return AutocastLinen(fn, policy)
     if not callable(fn):
         raise TypeError(
             f"The first argument must be a function, got {fn!r}. As a decorator with options,"
@@ -180,7 +209,7 @@ def autocast(  # type: ignore[misc]
         device=device,
         fallback=fallback,
     )
-    return functools.partial(wrap, policy=policy) if fn is None else wrap(fn, policy)
+    return _Decorator(wrap, policy=policy) if fn is None else wrap(fn, policy)
 
 
 @overload
