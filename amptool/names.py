@@ -17,14 +17,14 @@ def suggestion(name: str, allowed: Iterable[str]) -> str:
     return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
 
 
-def choose(what: str, name: object, allowed: Collection[str]) -> str:
+def choose(what: str, name: object, allowed: Collection[str], hint: str = "") -> str:
     """The entry of `allowed` that `name` spells, whatever its letter case and outer spaces."""
     for candidate in allowed:
         if isinstance(name, str) and name.strip().lower() == candidate.lower():
             return candidate
     raise ValueError(
         f"{what} must be one of {', '.join(map(repr, allowed))}, got {name!r}."
-        + suggestion(str(name), allowed)
+        + (hint or suggestion(str(name), allowed))
     )
 
 

@@ -87,12 +87,8 @@ def make_policy(
     settles: bool = True,
 ) -> Policy:
     """Checks the options of `autocast`, which documents them."""
-    if "float16" in str(level).lower():
-        raise ValueError(
-            f"level must be one of {', '.join(map(repr, LEVELS))}, got {level!r}. Pass a dtype"
-            " as dtype=."
-        )
-    level = names.choose("level", level, LEVELS)
+    hint = " Pass a dtype as dtype=." if "float16" in str(level).lower() else ""
+    level = names.choose("level", level, LEVELS, hint)
     white = ops.parse("custom_white_list", custom_white_list)
     black = ops.parse("custom_black_list", custom_black_list)
     if both := white & black:

@@ -12,6 +12,7 @@ from . import placement, regions
 from .environment import MOST_READERS
 from .graph import F32, IMPLEMENTATION, Body, Node, Value
 from .planner import Planner
+from .roles import is_open
 from .steps import Block, Dtype, Place, Site, Step
 
 _AS_TRACED = Step()
@@ -26,20 +27,14 @@ def block_of(planner: Planner, *, restore: bool = True) -> Block:
 def _block(planner: Planner, body: Body, results: Sequence[Value]) -> Block:
     """The body's first outputs get the planned dtypes of `results`, and the rest their own."""
     outputs = [_change(planner, y) for y in results] + [None] * (len(body.outputs) - len(results))
-    reads = collections.Counter(
-        x for node in body.nodes for x in node.floats if x.traced != F32 and _is_open(planner, node)
-    )
+    readers = (node for node in body.nodes if is_open(node, planner.policy))
+    reads = collections.Counter(x for node in readers for x in node.floats if x.traced != F32)
     return Block(
         tuple(_change(planner, x) for x in body.inputs),
         tuple((_nested if node.bodies else _leaf)(planner, node) for node in body.nodes),
         tuple(outputs),
         widens=max(reads.values(), default=0) > MOST_READERS,
     )
-
-
-def _is_open(planner: Planner, node: Node) -> bool:
-    """Whether this plan has a say in a node's dtypes."""
-    return planner.policy.level != "O0" and not node.region.settled
 
 
 def _change(planner: Planner, value: Value) -> Dtype:
@@ -98,14 +93,14 @@ def _nested(planner: Planner, node: Node) -> Step | None:
     bodies = tuple(_block(planner, b, [] if b is test else node.outputs) for b in node.bodies)
     unchanged = all(body.changes_nothing for body in bodies)
     if construct in compat.CUSTOM_DERIVATIVES:
-        if unchanged and not (_is_open(planner, node) or policy.barred_from_derivatives):
+        if unchanged and not (is_open(node, policy) or policy.barred_from_derivatives):
             return None
         # The scope is kept only if it matters, so that equal layers get equal plans.
         region = node.region if policy.scopes else node.region._replace(scope="")
         inputs, outputs = map(planner.supply, node.inputs), map(planner.demand, node.outputs)
         return Step(bodies=bodies, site=Site(policy, region, tuple(inputs), tuple(outputs)))
     if construct is Construct.SCAN and policy.settles:
-        consts = node.inputs[: compat.scan_counts(node.eqn)[0]] if _is_open(planner, node) else []
+        consts = node.inputs[: compat.scan_counts(node.eqn)[0]] if is_open(node, policy) else []
         shared = tuple(i for i, x in enumerate(consts) if x.traced not in (None, F32))
         # `grad` hoists work out of a scan without the scopes around it, so its body is marked.
         return Step(bodies=bodies, mark=True, shared=shared)

@@ -149,11 +149,13 @@ class Ranges:
         if target and known.kind is Kind.STATISTIC and known.widened_from is target:
             self.sensitive[node] = "a sum of 16-bit values stays float32"
             return known
-        if source.constant is not None and not self[source].wide:
-            return self[source]
         # Where the parameters are 16-bit, JAX gives their dtype to the integers that meet them.
         integers = jnp.issubdtype(source.aval.dtype, jnp.integer) and source.aval.dtype.itemsize > 1
-        if integers and target not in (None, F32):
+        if (
+            integers
+            and target not in (None, F32)
+            and (source.constant is None or self[source].wide)
+        ):
             self.sensitive[node] = "integers need more than 16 bits"
             return WIDE
         if source.constant is not None:

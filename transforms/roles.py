@@ -43,9 +43,14 @@ class Casting(NamedTuple):
     asked: bool = False  # Whether the user's own options or code made it so.
 
 
+def is_open(node: Node, policy: Policy) -> bool:
+    """Whether a plan with this policy has a say in a node's dtypes."""
+    return policy.level != "O0" and not node.region.settled
+
+
 def casting_on_cpu(node: Node, cause: str, policy: Policy) -> Casting:
     """The role of a node that has left the device. A CPU gains nothing by 16 bits."""
-    as_written = policy.level == "O0" or node.region.settled or node.op not in ops.RETYPABLE
+    as_written = not is_open(node, policy) or node.op not in ops.RETYPABLE
     if as_written or _uncastable_float(node) or not node.floats:
         lacking = any(devices.CPU.lacks(node.op, x.traced) for x in node.floats)
         return Casting(Role.BLACK if lacking else Role.FIXED, cause, asked=True)
@@ -59,7 +64,7 @@ def casting_of(node: Node, policy: Policy) -> Casting:
         return Casting(Role.LINK)
     if op == ops.ATTENTION:
         return Casting(Role.WHITE, "rewritten: 16-bit matmuls around a float32 softmax")
-    if policy.level == "O0" or node.region.settled:
+    if not is_open(node, policy):
         if reason := _no_kernel(node, policy, None):
             return Casting(Role.BLACK, reason)
         reason = "an inner autocast decides" if node.region.settled else "runs as written"

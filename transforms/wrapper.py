@@ -77,19 +77,22 @@ class Autocast(Generic[P, R]):
         return f"autocast({self.__wrapped__!r}, {self.policy.level!r}, '{self.policy.dtype}')"
 
 
-@nnx.register_data_type
-@jax.tree_util.register_pytree_with_keys_class
-class AutocastModule(Autocast[P, R]):
-    """A callable module under `autocast`.
-
-    It is a pytree around the module, so `jit`, `grad` and a parent module see its parameters.
-    Public attributes and methods, such as `eval`, are the module's own.
-    """
+class _Forwarding(Autocast[P, R]):
+    """Public attributes and methods, such as `eval`, are the wrapped module's own."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+
+@nnx.register_data_type
+@jax.tree_util.register_pytree_with_keys_class
+class AutocastModule(_Forwarding[P, R]):
+    """A callable module under `autocast`.
+
+    It is a pytree around the module, so `jit`, `grad` and a parent module see its parameters.
+    """
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Policy]:
         return [(jax.tree_util.GetAttrKey("__wrapped__"), self.__wrapped__)], self.policy
@@ -99,13 +102,11 @@ class AutocastModule(Autocast[P, R]):
         return cls(children[0], policy)
 
 
-class AutocastLinen(Autocast[P, R]):
-    """A Linen module under `autocast`, as is its `apply`. Other attributes are the module's own."""
+class AutocastLinen(_Forwarding[P, R]):
+    """A Linen module under `autocast`, as is its `apply`."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        attribute = getattr(self.__wrapped__, name)
+        attribute = super().__getattr__(name)
         return Autocast(attribute, self.policy) if name == "apply" else attribute
 
 
