@@ -134,6 +134,7 @@ FORMS = {
     ),
     "odd head sizes": (lambda q, k, v: attend(q[..., :5], k[..., :5], v[..., :12]), (), False),
     "softmax by hand": (functools.partial(attend, softmax=by_hand), (), False),
+    "scale by a power": (lambda *x: attend(*x, lambda s: s * jnp.full((), 2.0) ** -2), (), False),
     "exp twice": (softmax_of(lambda s: jnp.exp(s) / jnp.exp(s).sum(-1)[..., None]), (), False),
     "reciprocal": (softmax_of(lambda s: 1 / jnp.exp(s).sum(-1)[..., None] * jnp.exp(s)), (), False),
     "log_softmax": (softmax_of(lambda s: jnp.exp(jax.nn.log_softmax(s))), (), False),

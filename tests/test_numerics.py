@@ -70,10 +70,10 @@ def add_where(x):
     return unrolled(lambda c: jnp.where(x > 0, c + x, c), x, 599)
 
 
-def add_and_read(x):
+def add_and_read(x, step=lambda x: x / 64):
     totals = [x]
     for _ in range(99):
-        totals.append(totals[-1] + x / 64)
+        totals.append(totals[-1] + step(x))
     return jnp.concatenate(totals).max(0, keepdims=True)
 
 
@@ -156,6 +156,11 @@ CASES = {
     "Python loop of decay": (lambda x: unrolled(lambda c: c * 0.99, x, 99), ONES, [0.99**99] * 2),
     "Python loop with a mask": (add_where, ONES, [600] * 2),
     "Python loop that is read": (lambda x: add_and_read(x + 15) - 16, [1, 1], [99 / 4] * 2),
+    "Python loop of small steps that is read": (
+        lambda x: add_and_read(x, lambda x: x * 2**-5 * 2**-4),
+        ONES,
+        [1 + 99 / 512] * 2,
+    ),
     "gate in a scan": (gated, ONES, [1 - KEPT] * 2),
     "gate into a scan": (
         lambda x: lax.scan(lambda h, keep: (keep * h, None), x, decays(x))[0],
