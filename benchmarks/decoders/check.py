@@ -9,7 +9,7 @@ import numpy as np
 from ..method import GRADIENT_TOLERANCE, LOSS_TOLERANCE
 from .workloads import CONFIGS, FLOAT8_COLUMNS, TORCHAO_COLUMNS, TUNED_COLUMNS
 
-SAMPLES = 64  # From each parameter.
+SAMPLES = 2048  # From each parameter.
 # The norm's is for the worst parameter, whose gradient may be small and mostly rounding.
 TOLERANCES = {"loss_error": LOSS_TOLERANCE, "norm_error": 0.2, "gradient_error": GRADIENT_TOLERANCE}
 # At a random start, torchao's float8 gradient of a 12-layer Llama is some 20% off.

@@ -45,9 +45,21 @@ def apply(
         # Equinox puts the weights first, and then moves the result's features last again.
         out = tuple(sorted(out, key=lambda a: a not in rhs))
     sharding = _sharding(eqn.outvars[0].aval, *(x.aval for x in eqn.invars))
-    stored = einsum._replace(lhs=lhs, rhs=rhs, out=out)
+    stored = einsum._replace(lhs=lhs, rhs=rhs, out=out, fast=_fast_sums(how, einsum))
     y = _multiply(how, stored, args, sources, dtype, split_as(sharding, map(einsum.out.index, out)))
     return y.transpose([out.index(a) for a in einsum.out])
+
+
+def _fast_sums(how: Float8, einsum: Einsum) -> frozenset[int]:
+    """The labels of the features, whose weights have mixed signs.
+
+    A fast sum loses most where its terms agree in sign, and a sum over examples has any length.
+    """
+    if how.gradient is not None:
+        return frozenset()
+    if how.weights in ((0,), (1,)):
+        return frozenset(einsum.rhs if how.weights == (1,) else einsum.lhs)
+    return frozenset(einsum.lhs).difference(einsum.out)
 
 
 def _multiply(
@@ -113,11 +125,11 @@ def _term(
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         rounded, lhs = einsum.read(x, einsum.lhs)
         operands = standing_for(x.array, rounded), Quantized(values, scale)
-        return product(*operands, einsum._replace(lhs=lhs), dtype, sharding, exact_sums=True)
+        return product(*operands, einsum._replace(lhs=lhs), dtype, sharding)
 
 
 def _type(x: Any, values: Any, *_: Any, einsums: Sequence[Einsum], **params: Any) -> Any:
-    lhs, rhs, out, _apart = einsums[0]
+    lhs, rhs, out = einsums[0][:3]
     sizes = dict(zip((*lhs, *rhs), (*x.shape, *values.shape), strict=True))
     shape = tuple(sizes[a] for a in out)
     sharding = params["sharding"] or x.sharding.update(spec=jax.P(*[None] * len(shape)))
@@ -173,7 +185,7 @@ def _batch_term(args: Any, axes: Any, einsum: Einsum, **params: Any) -> Any:
         rest = params["sharding"].spec if params["sharding"] else [None] * len(einsum.out)
         params["sharding"] = mapped.sharding.update(spec=jax.P(mapped.sharding.spec[0], *rest))
     lhs, rhs = (label,) * maps_lhs + einsum.lhs, (label,) * maps_rhs + einsum.rhs
-    einsum = Einsum(lhs, rhs, (label, *einsum.out), einsum.apart | {label})
+    einsum = Einsum(lhs, rhs, (label, *einsum.out), einsum.apart | {label}, einsum.fast)
     return _linear_p.bind(x, values, scale, einsums=(einsum,), **params)
 
 

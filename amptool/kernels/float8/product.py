@@ -24,12 +24,14 @@ class Einsum(NamedTuple):
 
     Attributes:
         apart: The labels along which an operand has many scales, unless they are summed over.
+        fast: The labels that Hopper may sum over with fewer digits than float32 has.
     """
 
     lhs: Labels
     rhs: Labels
     out: Labels
     apart: frozenset[int] = frozenset()
+    fast: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, eqn: compat.Equation, by_row: bool) -> "Einsum":
@@ -59,25 +61,20 @@ class Einsum(NamedTuple):
         return x.summed_over(summed, self.shared(labels)), moved
 
 
-def product(
-    x: Quantized, y: Quantized, einsum: Einsum, dtype: Any, sharding: Any, exact_sums: bool = False
-) -> jax.Array:
-    """`x` times `y`, in `dtype`. `sharding` is the result's, if an explicit mesh splits an array.
-
-    Without `exact_sums`, Hopper adds up with fewer digits than float32 has, which is faster.
-    """
-    unscaled, scale = _parts(x, y, einsum, dtype, sharding, exact_sums)
+def product(x: Quantized, y: Quantized, einsum: Einsum, dtype: Any, sharding: Any) -> jax.Array:
+    """`x` times `y`, in `dtype`. `sharding` is the result's, if a mesh splits it explicitly."""
+    unscaled, scale = _parts(x, y, einsum, dtype, sharding)
     # In the product's own dtype, XLA hands a single scale to cuBLAS.
     return (unscaled * scale.astype(unscaled.dtype)).astype(dtype)
 
 
 @jax.named_scope(SCOPE)
 def _parts(
-    x: Quantized, y: Quantized, einsum: Einsum, dtype: Any, sharding: Any, exact_sums: bool
+    x: Quantized, y: Quantized, einsum: Einsum, dtype: Any, sharding: Any
 ) -> tuple[jax.Array, jax.Array]:
     if einsum.out[-1:] and einsum.out[-1] not in einsum.rhs:  # So the result needs no transpose.
         x, y, einsum = y, x, einsum.swapped()
-    lhs, rhs, out, _ = einsum
+    lhs, rhs, out, *_ = einsum
     x, y = _rescaled(x, lhs, einsum), _rescaled(y, rhs, einsum)
     batch, summed = ([a for a in lhs if a in rhs and (a in out) == kept] for kept in (True, False))
     order = [*batch, *(a for a in (*lhs, *rhs) if a not in (*batch, *summed))]
@@ -93,7 +90,8 @@ def _parts(
     def on_gpu(*operands: jax.Array) -> jax.Array:
         # Given an algorithm, XLA calls cuBLAS, and spends no minutes on tuning Triton.
         # The barrier keeps it from joining matmuls that share an operand, and not a scale.
-        return dot(*lax.optimization_barrier(operands), precision=_EXACT if exact_sums else _FAST)
+        algorithm = _FAST if einsum.fast.issuperset(summed) else _EXACT
+        return dot(*lax.optimization_barrier(operands), precision=algorithm)
 
     # XLA makes a product with a short side without cuBLAS, and then refuses an algorithm.
     sizes = dict(zip((*lhs, *rhs), (*x.values.shape, *y.values.shape), strict=True))
