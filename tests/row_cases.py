@@ -96,6 +96,33 @@ def batch_norm_with_swish(p, x, h):
     return y * jax.nn.sigmoid(y), stats
 
 
+def group_norm(p, x, h):
+    return nn.relu(linen(nn.GroupNorm(8), p, h)), ()
+
+
+def instance_norm(p, x, h):
+    return nn.silu(linen(nn.InstanceNorm(), p, h + x)), ()
+
+
+def groups_of_one(p, x, h):
+    return linen(nn.GroupNorm(None, 1), p, h), ()
+
+
+def conditioned_group_norm(p, x, h):
+    """As a diffusion model has it: each example has a shift before it, and a factor after it."""
+    shift, factor = x[:, :1], jnp.sort(x[:, 1:2])
+    return nn.silu(linen(nn.GroupNorm(4), p, h + shift) * (1 + factor)), ()
+
+
+def applied_by_group(p, x, h):
+    """As Keras has it, but with a factor for each group too."""
+    y = h.reshape(len(h), 1, -1, 4, h.shape[-1] // 4)
+    mean, variance = y.mean((1, 2, 4), keepdims=True), y.var((1, 2, 4), keepdims=True)
+    factor = jax.lax.rsqrt(variance + 1e-3) * p["scale"].reshape(1, 1, 1, 4, -1)
+    y = (y - mean) * factor * p["offset"][:4].reshape(1, 1, 1, 4, 1)
+    return y.reshape(h.shape), ()
+
+
 def layer_norm_with_gelu(p, x, h):
     return jax.nn.gelu(linen(nn.LayerNorm(), p, h)), ()
 
@@ -120,6 +147,7 @@ NORMS = [
     *(layer_norm, rms_norm, post_norm, by_variance, standardize, equinox, dropout, sandwich),
     *(learned_scalars, batch_norm, batch_norm_with_shortcut, folded_batch_norm),
     *(batch_norm_with_swish, layer_norm_with_gelu, by_powers, by_half_power),
+    *(group_norm, instance_norm, groups_of_one, conditioned_group_norm, applied_by_group),
 ]
 ACTIVATIONS = [gelu, exact_gelu, swiglu, swish]
 

@@ -59,7 +59,7 @@ def check(case, shape, level="O2", dtype="bfloat16", readers=3):
 
 @pytest.mark.parametrize("case", NORMS + ACTIVATIONS)
 def test_spellings(on_gpu, case):
-    check(case, (3, 701, 768) if on_gpu else (2, 9, 64))
+    check(case, (3, 701, 768) if on_gpu else (2, 17, 64))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,9 @@ def test_lowered(case):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     launches = {"batch_norm": 4, "batch_norm_with_swish": 4}
-    launches |= {"batch_norm_with_shortcut": 6, "folded_batch_norm": 6}
+    launches |= {"batch_norm_with_shortcut": 6, "folded_batch_norm": 6, "applied_by_group": 6}
+    launches |= dict.fromkeys(["group_norm", "instance_norm", "groups_of_one"], 4)
+    launches |= {"conditioned_group_norm": 4}
     assert text.count("custom_call @mosaic_gpu") == launches.get(case.__name__, 2)
 
 
@@ -107,7 +109,7 @@ def test_float32_arrays_keep_float32_accuracy(on_gpu, case):
         y, others = case(p, x, h)
         return y, others, y @ p["in"] * 0
 
-    p, x = arguments((2, 500 if on_gpu else 9, 64))
+    p, x = arguments((2, 500 if on_gpu else 17, 64))
     args = p, x, 3 * x[::-1]
     found = with_gradients(wrap(fn, name_of(case), "OD"))(*args)
     assert max(errors(found, with_gradients(fn)(*args))) < 2e-5

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 
-import flax.linen as nn
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -74,6 +74,7 @@ def large(case, width=768, rows=8192):
     [
         (large(cases.layer_norm), HOPPER, [("norm", "mosaic")]),
         (large(cases.batch_norm), HOPPER, [("norm", "mosaic")]),
+        (large(cases.group_norm), HOPPER, [("norm", "mosaic")]),
         (large(cases.gelu), HOPPER, [("activation", "mosaic")]),
         (large(cases.swiglu), HOPPER, [("activation", "mosaic")]),
         (large(cases.layer_norm_with_gelu), HOPPER, [("norm", "mosaic")]),
@@ -109,8 +110,12 @@ def test_the_plan_names_the_kernel_only_if_both_passes_run_it(case, rows, width)
     assert (kernels == ["mosaic"], text.count("custom_call @mosaic_gpu")) == (fits, 2 * fits)
 
 
-def group_norm(p, x, h):
-    return cases.linen(nn.GroupNorm(4), p, h), ()
+def channels_first(p, x, h):
+    return jax.vmap(eqx.nn.GroupNorm(4, 64))(h.mT).mT, ()
+
+
+def with_the_batchs_mean(p, x, h):
+    return (h - h.mean((0, 1))) * jax.lax.rsqrt(jnp.square(h).mean(1, keepdims=True)), ()
 
 
 def odd_width(p, x, h):
@@ -142,7 +147,8 @@ def with_a_detour(p, x, h):
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        (group_norm, "neither along the last axis, nor along all the others"),
+        (channels_first, "with channels last"),
+        (with_the_batchs_mean, "within each example, and over all of them too"),
         (odd_width, "no tile for rows of 63"),
         (three_channels, "no tile for rows of 3"),
         (probit, "erfc would round small results to 0"),
@@ -224,7 +230,9 @@ def centred_as_a_whole(p, x, h):
 @pytest.mark.parametrize(
     ("case", "transform"),
     [
-        *itertools.product([cases.layer_norm, cases.batch_norm, cases.gelu], TRANSFORMS),
+        *itertools.product(
+            [cases.layer_norm, cases.batch_norm, cases.group_norm, cases.gelu], TRANSFORMS
+        ),
         (centred_as_a_whole, "grad of vmap"),
     ],
 )
@@ -267,11 +275,12 @@ def all_gathers(step, *args):
     [
         *(
             (case, kind, None)
-            for case in (cases.layer_norm, cases.batch_norm)
+            for case in (cases.layer_norm, cases.batch_norm, cases.conditioned_group_norm)
             for kind in ("Auto", "Explicit")
         ),
         (cases.learned_scalars, "Auto", None),
         (cases.batch_norm, "Auto", "model"),
+        (cases.instance_norm, "Auto", "model"),
         (cases.swish, "Auto", "model"),
         (per_row_factor, "Auto", "model"),
     ],
@@ -298,7 +307,7 @@ def test_meshes(in_xla, case, kind, columns):
 
 @pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("check_vma", [False, True])
-@pytest.mark.parametrize("case", [cases.layer_norm, cases.dropout, cases.gelu])
+@pytest.mark.parametrize("case", [cases.layer_norm, cases.dropout, cases.group_norm, cases.gelu])
 def test_shard_map(in_xla, case, check_vma, inside):
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}

@@ -118,4 +118,6 @@ def draw(
     words = jax.ShapeDtypeStruct((*shape, 2 * BLOCK), I32)
     run = mosaic.launch(draw_block, math.prod(shape), words, interpret)
     visible = blocks.visible_in(call, batch).astype(I32)
-    return run(visible, list(map(jnp.asarray, starts)), list(scalars.values()), jnp.ones(WORD // 8, U32))
+    return run(
+        visible, list(map(jnp.asarray, starts)), list(scalars.values()), jnp.ones(WORD // 8, U32)
+    )

@@ -17,7 +17,8 @@ from ..formula import F32, I32, Formula, apply, const, interned, position
 from ..functions import mosaic_obstacle
 from ..fused import Arrays, FusedOp
 from ..rows.formulas import COLUMNS, SUM, extent_of, reduces, steps_of
-from ..rows.reader import Frame, Unreadable
+from ..rows.frame import Frame, Unreadable
+from ..rows.reader import Reader
 from ..rows.stages import Stages
 from ..rows.tiling import WIDEST_TILE
 from ..sharding import Axes
@@ -116,8 +117,9 @@ def _read(
 
     with compat.no_mesh():
         traced = jax.make_jaxpr(run)(*avals)
-    operands = [frame.operand(i, aval) for i, aval in enumerate(avals)]
-    return [x.formula for x in operands], [y.formula for y in frame.read(traced, operands)]
+    reader = Reader(frame)
+    operands = [reader.operand(i, aval) for i, aval in enumerate(avals)]
+    return [x.formula for x in operands], [y.formula for y in reader.read(traced, operands)]
 
 
 def _without_padding(formulas: Sequence[Formula], words: int) -> list[Formula]:

@@ -15,6 +15,7 @@ Extent = frozenset[str]
 MATRIX: Extent = frozenset({ROWS, COLUMNS})
 # The last two take a maximum that is kept finite, and sum `exp(x - that)`, in one pass.
 SUM, MAX, SHIFT, SHIFTED_SUM = REDUCTIONS = "sum_over", "max_over", "shift", "shifted_sum"
+GROUP_SUM = "group_sum"
 
 
 def array(index: int, extent: Extent, dtype: np.dtype[np.generic] = F32) -> Formula:
@@ -31,6 +32,11 @@ def reduction(op: str, x: Formula, axis: str) -> Formula:
             shift, total = (interned(each, F32, (logits,), axis) for each in (SHIFT, SHIFTED_SUM))
             return apply("mul", total, apply("exp", apply("sub", shift, offset)))
     return interned(op, F32, (x,), axis)
+
+
+def group_sum(x: Formula, members: int) -> Formula:
+    """For each column, the sum of `x` over its group. `x` is the same in all rows."""
+    return interned(GROUP_SUM, F32, (x,), members)
 
 
 def reduces(x: Formula, axis: str) -> bool:

@@ -8,15 +8,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ... import compat, devices
 from ..formula import F32, Formula, apply
 from ..functions import mosaic_obstacle
 from ..fused import Arrays, FusedOp, Kernel, Label, Labels, Splits
 from .formulas import COLUMNS, ROWS, array, extent_of, reduces, replaced, steps_of
-from .reader import Axes, Frame, Term, Unreadable
+from .frame import GROUPS, MEMBERS, Axes, Frame, Unreadable
+from .reader import Reader
 from .stages import Stages
 from .tiling import THREADS, Launch, tiling_for
+
+MOST_EXAMPLES = 65_535  # CUDA's limit for an axis of the grid other than the first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +48,10 @@ class RowKernel(Kernel):
     def obstacle(self, op: FusedOp, capability: float) -> str | None:
         if capability != devices.HOPPER:
             return "amptool's own kernel needs a Hopper GPU"
-        rows = _rows_among(list(op.sizes))
-        if any(_rows_among(own) not in (set(), rows) for own in op.labels or ()):
-            return "under vmap, an array varies along only some of the axes before the last"
-        is_mapped = any(label[0] != ROWS for label in op.sizes if isinstance(label, tuple))
-        if is_mapped and any(reduces(x, ROWS) for x in steps_of(self.results)):
-            return "under vmap, a sum over the rows would cover all examples"
-        if not self.has_tile_for(op.sizes[COLUMNS], math.prod(op.sizes[label] for label in rows)):
+        matrix = _Matrix(self, op, op.operand_types, {})
+        if matrix.count > MOST_EXAMPLES:
+            return f"it has statistics for more than {MOST_EXAMPLES:,} examples"
+        if not self.has_tile_for(*reversed(matrix.shape)):
             return "it has fewer rows than one tile of the kernel"
         return mosaic_obstacle(capability)
 
@@ -60,7 +61,7 @@ class RowKernel(Kernel):
         return tiling_for(Launch((rows, columns), (), outputs, ())) is not None
 
     def forward(self, op: FusedOp, operands: Arrays, splits: Splits) -> Arrays:
-        matrix = _Matrix(op, operands, splits)
+        matrix = _Matrix(self, op, operands, splits)
         given = zip(self.operands, operands, op.operand_labels, strict=True)
         return matrix.compute(given, self.results, op.result_types, op.result_labels)
 
@@ -83,7 +84,7 @@ class RowKernel(Kernel):
         ]
         facts = self.gradients, op.operand_types, op.operand_labels
         wanted = ([own[i] for i in live] for own in facts)
-        return _Matrix(op, operands, splits).compute(given, *wanted)
+        return _Matrix(self, op, operands, splits).compute(given, *wanted)
 
     def with_results(self, sources: Sequence[int]) -> "RowKernel":
         """The kernel that gives some results several times. It adds up their cotangents."""
@@ -102,10 +103,11 @@ class RowKernel(Kernel):
 def read_kernel(program: compat.Program, frame: Frame) -> tuple[RowKernel, tuple[Labels, ...]]:
     """The kernel for a program, and its op's labels. Raises `Unreadable` if there can be none."""
     types = [*program.in_avals, *program.out_avals]
-    operands = [frame.operand(i, aval) for i, aval in enumerate(program.in_avals)]
-    results = frame.read(program, operands)
+    reader = Reader(frame)
+    operands = [reader.operand(i, aval) for i, aval in enumerate(program.in_avals)]
+    results = reader.read(program, operands)
     cotangents = [
-        frame.operand(i, aval, _filled(y.axes, aval.shape))
+        reader.operand(i, aval, _filled(y.axes, aval.shape))
         for i, (y, aval) in enumerate(zip(results, program.out_avals, strict=True), len(operands))
     ]
     if any(x.formula.dtype != F32 for x in cotangents):
@@ -120,7 +122,8 @@ def read_kernel(program: compat.Program, frame: Frame) -> tuple[RowKernel, tuple
         return jax.vjp(run, *(args[i] for i in floats))[1](list(args[len(operands) :]))
 
     terms = [*operands, *cotangents]
-    gradients = dict(zip(floats, frame.read(jax.make_jaxpr(pull_back)(*types), terms), strict=True))
+    backward = Reader(frame, is_gradient=True).read(jax.make_jaxpr(pull_back)(*types), terms)
+    gradients = dict(zip(floats, backward, strict=True))
     for i, gradient in gradients.items():
         if any(a not in (None, b) for a, b in zip(gradient.axes, operands[i].axes, strict=True)):
             raise Unreadable("it combines rows with columns")
@@ -130,9 +133,9 @@ def read_kernel(program: compat.Program, frame: Frame) -> tuple[RowKernel, tuple
         tuple(y.formula for y in results),
         tuple(x.formula for x in cotangents),
         tuple(gradients[i].formula if i in floats else None for i in range(len(operands))),
-        frozenset([COLUMNS] if in_rows else []),
+        frozenset([COLUMNS, GROUPS, MEMBERS] if in_rows or frame.members > 1 else []),
     )
-    return kernel, tuple(_labels(x, frame) for x in terms)
+    return kernel, tuple(frame.labels_of(x.axes) for x in terms)
 
 
 def _filled(axes: Axes, shape: Sequence[int]) -> Axes:
@@ -141,39 +144,68 @@ def _filled(axes: Axes, shape: Sequence[int]) -> Axes:
     return axes
 
 
-def _labels(x: Term, frame: Frame) -> Labels:
-    def label(place: int, axis: int | None) -> Label:
-        return f"unit{place}" if axis is None else COLUMNS if axis == frame.column else (ROWS, axis)
-
-    return tuple(label(place, axis) for place, axis in enumerate(x.axes))
-
-
-def _rows_among(labels: Sequence[Label]) -> set[Label]:
-    """The labels that are rows. Those that `vmap` adds are too."""
-    return {label for label in labels if isinstance(label, tuple)}
-
-
 class _Matrix:
-    """One device's part of an op's arrays, with all their rows as one axis."""
+    """One device's part of an op's arrays, with all the rows of an example as one axis."""
 
-    def __init__(self, op: FusedOp, operands: Arrays, splits: Splits) -> None:
+    def __init__(self, kernel: RowKernel, op: FusedOp, operands: Arrays, splits: Splits) -> None:
         pairs = zip(op.operand_labels, operands, strict=True)
-        self.sizes = {a: n for own, x in pairs for a, n in zip(own, x.shape, strict=True)}
-        rows = [a for a in self.sizes if a in _rows_among([a])]
-        self.shape = math.prod(self.sizes[a] for a in rows), self.sizes[COLUMNS]
-        over_rows = tuple(axis for a in rows for axis in splits.get(a, ()))
-        self.splits = {ROWS: over_rows, COLUMNS: splits.get(COLUMNS, ())}
-        self.interpret = op.interpret
+        self.sizes = op.sizes | {
+            a: n for own, x in pairs for a, n in zip(own, x.shape, strict=True)
+        }
+        # The labels before the columns, those of `vmap` too, are tuples.
+        outer = [a for a in max(op.labels or (), key=_tuples) if isinstance(a, tuple)]
+        rows = [a for a in outer if a[0] == ROWS]
+        is_partial = any(_tuples(own) not in (0, len(outer)) for own in op.labels or ())
+        if not (is_partial or any(reduces(x, ROWS) for x in steps_of(kernel.results))):
+            rows = outer  # Nothing tells the examples apart.
+        self.rows, self.examples = rows, [a for a in outer if a not in rows]
+        self.count = self._size(self.examples)
+        self.shape = self._size(rows), self.sizes.get(COLUMNS) or self._size([GROUPS, MEMBERS])
+        self.splits, self.interpret = splits, op.interpret
 
     def compute(self, given: Any, formulas: Any, types: Any, labels: Any) -> Arrays:
-        known = {x: values.reshape(self._shape_of(own)) for x, values, own in given}
-        wanted = [(y, like.dtype) for y, like in zip(formulas, types, strict=True)]
-        results = Stages(self.shape, known, self.splits, self.interpret).compute(wanted)
-        return [
-            jnp.broadcast_to(y, self._shape_of(own)).reshape([self.sizes.get(a, 1) for a in own])
-            for y, own in zip(results, labels, strict=True)
-        ]
+        leaves, arrays, given_labels = zip(*given, strict=True)
+        sharers = [[a for a in self.examples if a not in own] for own in labels]
+        dtypes = [F32 if shared else y.dtype for shared, y in zip(sharers, types, strict=True)]
+        splits = {ROWS: self._mesh_axes(self.rows), COLUMNS: self._mesh_axes([COLUMNS])}
 
-    def _shape_of(self, labels: Labels) -> tuple[int, int]:
-        rows, columns = self.shape
-        return rows if _rows_among(labels) else 1, columns if COLUMNS in labels else 1
+        def run(*arrays: Any) -> Arrays:
+            known = dict(zip(leaves, arrays, strict=True))
+            stages = Stages(self.shape, known, splits, self.interpret, examples=self.count)
+            return stages.compute(list(zip(formulas, dtypes, strict=True)))
+
+        for label in reversed(self.examples):
+            run = jax.vmap(run, tuple(0 if label in own else None for own in given_labels))
+        results = run(*map(self._flattened, arrays, given_labels))
+        return list(map(self._restored, results, labels, sharers, types))
+
+    def _flattened(self, x: Any, labels: Labels) -> Any:
+        x = x.reshape(self._shape_of(labels))
+        return x.repeat(self._repeats(labels), -1) if self._repeats(labels) > 1 else x
+
+    def _restored(self, y: Any, labels: Labels, sharers: Sequence[Label], like: Any) -> Any:
+        if sharers:  # The gradient of what the examples share.
+            y = lax.psum(y.sum(list(map(self.examples.index, sharers))), self._mesh_axes(sharers))
+        y = lax.slice_in_dim(y, 0, None, self._repeats(labels), -1).astype(like.dtype)
+        y = jnp.broadcast_to(y, self._shape_of(labels))
+        return y.reshape([self.sizes[a] for a in labels])
+
+    def _shape_of(self, labels: Labels) -> list[int]:
+        sides = self.rows, [COLUMNS, GROUPS, MEMBERS]
+        own = (self.sizes[a] for a in self.examples if a in labels)
+        return [*own, *(self._size([a for a in side if a in labels]) for side in sides)]
+
+    def _repeats(self, labels: Labels) -> int:
+        """How many columns each entry of an array stands for."""
+        is_by_group = GROUPS in labels and MEMBERS not in labels
+        return self.shape[1] // self.sizes[GROUPS] if is_by_group else 1
+
+    def _size(self, labels: Sequence[Label]) -> int:
+        return math.prod(self.sizes[a] for a in labels)
+
+    def _mesh_axes(self, labels: Sequence[Label]) -> tuple[Any, ...]:
+        return tuple(axis for a in labels for axis in self.splits.get(a, ()))
+
+
+def _tuples(labels: Labels) -> int:
+    return sum(isinstance(label, tuple) for label in labels)

@@ -12,10 +12,8 @@ from jax.extend.core import Literal
 from ... import compat
 from .. import formula
 from ..formula import BOOL, F32, I32, Formula, apply, const
-from .formulas import COLUMNS, MAX, ROWS, SUM, Extent, array, extent_of, reduction
-
-# For each axis of an array, which axis of the frame it is. None if the array is the same along it.
-Axes = tuple[int | None, ...]
+from .formulas import COLUMNS, MAX, ROWS, SUM, array, extent_of, group_sum, reduction
+from .frame import Axes, Frame, Unreadable
 
 DTYPES = frozenset({F32, I32, BOOL, np.dtype("float16"), np.dtype(jnp.bfloat16)})
 ELEMENTWISE = (
@@ -30,48 +28,26 @@ _SERIES = {"log1p": (1, -1 / 2, 1 / 3, -1 / 4, 1 / 5), "expm1": (1, 1 / 2, 1 / 6
 _HIGHEST_POWER = 8
 
 
-class Unreadable(Exception):
-    """The jaxpr does more than treat each row, or each column, alike. The message says what."""
-
-
 class Term(NamedTuple):
     formula: Formula
     axes: Axes
 
 
 @dataclasses.dataclass(frozen=True)
-class Frame:
-    """The shape of the matrix. All its axes but the last are its rows."""
+class Reader:
+    """Reads what a program does to one example.
 
-    shape: tuple[int, ...]
+    Attributes:
+        is_gradient: Whether the program is a backward pass. It may then sum over the examples, as
+            all that follows is linear. That sum is left to whoever evaluates the formulas.
+    """
 
-    @property
-    def rows(self) -> frozenset[int]:
-        return frozenset(i for i, size in enumerate(self.shape[:-1]) if size > 1)
-
-    @property
-    def column(self) -> int:
-        return len(self.shape) - 1
-
-    def axes_of(self, shape: Sequence[int]) -> Axes:
-        """What an operand's shape suggests. Reading the ops that use it puts that to the test."""
-        axes: Sequence[int] = range(len(shape))
-        if len(shape) < len(self.shape) and math.prod(shape) == self.shape[-1] in shape:
-            axes = [self.column] * len(shape)
-        pairs = list(zip(axes, shape, strict=True))
-        if len(shape) > len(self.shape) or any(n not in (1, self.shape[i]) for i, n in pairs):
-            raise Unreadable(f"an array of shape {shape} is no part of {self.shape}")
-        return tuple(i if n > 1 else None for i, n in pairs)
-
-    def extent_of(self, axes: Axes) -> Extent:
-        named = [axis for axis in axes if axis is not None]
-        if named != sorted(set(named)) or set(named) - {self.column} not in (set(), self.rows):
-            raise Unreadable("an array varies along only some of the axes before the last")
-        return frozenset(COLUMNS if axis == self.column else ROWS for axis in named)
+    frame: Frame
+    is_gradient: bool = False
 
     def operand(self, index: int, aval: Any, axes: Axes | None = None) -> Term:
-        axes = self.axes_of(aval.shape) if axes is None else axes
-        return Term(array(index, self.extent_of(axes), _dtype_of(aval)), axes)
+        axes = self.frame.axes_of(aval.shape) if axes is None else axes
+        return Term(array(index, self.frame.extent_of(axes), _dtype_of(aval)), axes)
 
     def read(self, program: compat.Program, operands: Sequence[Term]) -> list[Term]:
         jaxpr = compat.jaxpr_of(program)
@@ -103,7 +79,7 @@ class Frame:
         return list(map(term, jaxpr.outvars))
 
     def _equation(self, eqn: Any, args: list[Term]) -> Term:
-        op = eqn.primitive.name
+        op, frame = eqn.primitive.name, self.frame
         if op not in ELEMENTWISE | REDUCING | RESHAPES | _IDENTITIES | {"iota"}:
             raise Unreadable(f"the kernel has no {op}")
         result = eqn.outvars[0].aval
@@ -111,11 +87,11 @@ class Frame:
         if op in _IDENTITIES:
             return args[0]
         if op in RESHAPES:
-            return Term(args[0].formula, _reshaped(eqn, args[0].axes))
+            return Term(args[0].formula, frame.reshaped(eqn, args[0].axes))
         if op in REDUCING:
             return self._reduced(eqn, args[0])
-        if op == "iota" and result.shape == self.shape[-1:]:
-            return Term(_converted(formula.position(COLUMNS), _dtype_of(result)), (self.column,))
+        if op == "iota" and result.shape == frame.shape[-1:]:
+            return Term(_converted(formula.position(COLUMNS), _dtype_of(result)), (frame.column,))
         if op == "iota" or (op == "select_n" and args[0].formula.dtype != BOOL):
             raise Unreadable(f"the kernel has no such {op}")
         shaped = (arg.axes for arg in args if arg.axes)
@@ -123,28 +99,44 @@ class Frame:
         if any(len(own) > 1 for own in named):
             raise Unreadable("it combines rows with columns")
         axes = tuple(min(own, default=None) for own in named)
-        self.extent_of(axes)
+        frame.extent_of(axes)
         return Term(_elementwise(eqn, [arg.formula for arg in args]), axes)
 
     def _reduced(self, eqn: Any, term: Term) -> Term:
         (x, axes), op, places = term, eqn.primitive.name, eqn.params["axes"]
-        shape = eqn.invars[0].aval.shape
-        along = self.extent_of(tuple(axes[i] for i in sorted(places)))
-        if x.dtype != F32 or (op != "reduce_sum" and along - {COLUMNS}):
+        frame, named = self.frame, {axes[i] for i in places} - {None}
+        kept = tuple(axis for i, axis in enumerate(axes) if i not in places)
+        if not (self.is_gradient or frame.examples.isdisjoint(named)):
+            raise Unreadable("it sums within each example, and over all of them too")
+        if x.dtype != F32 or (op != "reduce_sum" and named - {frame.column}):
             raise Unreadable(f"the kernel has no such {op}")
+        frame.extent_of(kept)
         if op == "reduce_sum":
-            varying = [axis for axis in (ROWS, COLUMNS) if axis in along & extent_of(x)]
-            for axis in varying:
-                x = reduction(SUM, x, axis)
-            summed = {*self.rows} if ROWS in varying else set()
-            summed |= {self.column} if COLUMNS in varying else set()
+            shape = eqn.invars[0].aval.shape
+            x, summed = self._summed(term, named)
             x = apply("mul", x, const(math.prod(shape[i] for i in places if axes[i] not in summed)))
         elif op in ("argmax", "argmin"):
             x = x if op == "argmax" else apply("neg", x)
-            x = _converted(_place_of_largest(x), I32) if along else const(0, I32)
-        elif along:
+            x = _converted(_place_of_largest(x), I32) if named else const(0, I32)
+        elif named:
             x = _largest(x) if op == "reduce_max" else _smallest(x)
-        return Term(x, tuple(axis for i, axis in enumerate(axes) if i not in places))
+        return Term(x, kept)
+
+    def _summed(self, term: Term, named: set[int | None]) -> tuple[Formula, set[int]]:
+        """The sum along those of the `named` axes that it varies along, and which they are."""
+        x, frame, summed = term.formula, self.frame, {*self.frame.examples}
+        across = {frame.column, frame.group, frame.member}
+        if named & frame.rows and ROWS in extent_of(x):
+            x, summed = reduction(SUM, x, ROWS), summed | frame.rows
+        if named.isdisjoint(across) or COLUMNS not in extent_of(x):
+            return x, summed
+        if named & across == {frame.member}:
+            if ROWS in extent_of(x):
+                raise Unreadable("it sums a group of channels in each row")
+            return group_sum(x, frame.members), summed | across
+        is_by_group = across.intersection(term.axes) == {frame.group}  # Each member has a copy.
+        share = const(1 / frame.members if is_by_group else 1)
+        return apply("mul", reduction(SUM, x, COLUMNS), share), summed | across
 
 
 def is_call(eqn: compat.Equation) -> bool:
@@ -160,19 +152,6 @@ def _dtype_of(aval: Any) -> np.dtype[Any]:
 
 def _converted(x: Formula, dtype: Any) -> Formula:
     return apply("convert_element_type", x, dtype=dtype)
-
-
-def _reshaped(eqn: Any, axes: Axes) -> Axes:
-    old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
-    places = eqn.params.get("broadcast_dimensions")
-    if places is None:
-        if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
-            raise Unreadable("it transposes an array")
-        if [n for n in old if n > 1] != [n for n in new if n > 1]:
-            raise Unreadable("it reshapes an array")
-        places = [i for i, n in enumerate(new) if n > 1]
-        axes = tuple(axis for axis, n in zip(axes, old, strict=True) if n > 1)
-    return tuple(map(dict(zip(places, axes, strict=True)).get, range(len(new))))
 
 
 def _elementwise(eqn: Any, args: list[Formula]) -> Formula:

@@ -15,9 +15,9 @@ from ..formula import F32, I32, Formula, evaluate
 from ..sharding import Axes
 from .formulas import (
     COLUMNS,
+    GROUP_SUM,
     MATRIX,
     MAX,
-    REDUCTIONS,
     ROWS,
     SHIFT,
     SUM,
@@ -38,6 +38,7 @@ class Stages:
         known: The formulas that have arrays. Each has two axes, of size 1 outside its extent.
         splits: The mesh axes that the rows and the columns are split over.
         spare: An operand that nothing reads afterwards, so that a result may take its memory.
+        examples: How many matrices a `vmap` around this stands for.
     """
 
     shape: tuple[int, int]
@@ -45,6 +46,7 @@ class Stages:
     splits: Mapping[str, Axes] = dataclasses.field(default_factory=dict)
     interpret: bool = False
     spare: Formula | None = None
+    examples: int = 1
 
     def compute(self, wanted: Sequence[Output]) -> list[Any]:
         made: dict[Output, Any] = {}
@@ -85,7 +87,7 @@ class Stages:
         inside = steps_of([*(y for y, _ in outputs), *sums], light)
         inputs = tuple(dict.fromkeys(a for x in inside for a in x.args if a in light and a.leaves))
         spare = self.spare if self.spare in inputs else None
-        return Launch(self.shape, inputs, tuple(outputs), tuple(sums), spare)
+        return Launch(self.shape, inputs, tuple(outputs), tuple(sums), spare, self.examples)
 
     def _in_xla(self, x: Formula, widen: bool = True) -> Any:
         if x in self.known and not widen:
@@ -94,7 +96,7 @@ class Stages:
         values = {a: self.known[a].astype(a.dtype) for a in (x, *parts) if a in self.known}
 
         def read(x: Formula) -> Any:
-            if x.op not in REDUCTIONS:
+            if x.op == "position":
                 return lax.broadcasted_iota(I32, (1, self.shape[1]), 1)
             return self._reduced(x, jnp.atleast_2d(evaluate(x.args[0], values, read)))
 
@@ -103,6 +105,8 @@ class Stages:
     def _reduced(self, x: Formula, values: Any) -> Any:
         if x.op == SUM:
             return self._summed(values, x.param)
+        if x.op == GROUP_SUM:
+            return values.reshape(1, -1, x.param).sum(2).repeat(x.param, 1)
         largest = values.max(1, keepdims=True)
         if x.op == MAX:
             return largest

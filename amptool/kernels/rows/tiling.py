@@ -27,6 +27,7 @@ class Launch(NamedTuple):
         outputs: Those that it writes, each with a dtype. All vary along the rows.
         sums: The sums over the rows, of which each block writes its part.
         spare: An input whose memory an output may take.
+        examples: How many such matrices share the chip.
     """
 
     shape: tuple[int, int]
@@ -34,6 +35,7 @@ class Launch(NamedTuple):
     outputs: tuple[tuple[Formula, Any], ...]
     sums: tuple[Formula, ...]
     spare: Formula | None = None
+    examples: int = 1
 
     @property
     def steps(self) -> list[Formula]:
@@ -82,7 +84,7 @@ def tiling_for(launch: Launch) -> Tiling | None:
     loaded = width // across * sum(extent_of(x) == MATRIX for x in launch.inputs)
     tiles = max(1, min(IN_FLIGHT // max(loaded, 1), 4, rows // height))
     each = BLOCKS if not launch.sums else BLOCKS_WITH_WHOLE_ROWS if reduced else BLOCKS_WITH_SUMS
-    blocks = MULTIPROCESSORS * each // -(-columns // width)
+    blocks = MULTIPROCESSORS * each // -(-columns // width) // launch.examples
     return Tiling(across, vector, width, tiles, max(1, min(blocks, rows // (height * tiles))))
 
 

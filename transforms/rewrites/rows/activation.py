@@ -6,6 +6,7 @@ The kernel uses the chip's own `tanh`, and sums the bias's gradient as it goes.
 """
 
 from .... import ops
+from ....kernels.rows.frame import Frame
 from ....policy import Policy
 from ...ir.graph import Node, Value, flood, origin
 from ...planning.products import float8
@@ -29,7 +30,7 @@ def is_faster(node: Node, policy: Policy) -> bool:
 def match(node: Node, context: MatchContext) -> Match | None:
     if not _matmuls_after(node):
         return None
-    region = Region(node, node.outputs[0].aval.shape, context)
+    region = Region(node, Frame(node.outputs[0].aval.shape), context)
     after = (n for n in region.nodes if context.positions[n] > context.positions[node])
     if not any(n.op == "mul" and sum(map(region.is_matrix, operands_of(n))) > 1 for n in after):
         return None

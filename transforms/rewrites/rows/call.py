@@ -13,8 +13,9 @@ from .... import compat, devices
 from ....compat import Program
 from ....kernels import dispatch
 from ....kernels.fused import FusedOp
+from ....kernels.rows.formulas import COLUMNS
+from ....kernels.rows.frame import Unreadable
 from ....kernels.rows.kernel import RowKernel, read_kernel
-from ....kernels.rows.reader import Unreadable
 from ....policy import Policy
 from ...ir.costs import is_large
 from ...ir.graph import Node, flood
@@ -77,7 +78,7 @@ def fuse_region(name: str, summary: str, region: Region) -> Match:
 def _sums_rows(node: Node, region: Region) -> bool:
     frame, shape = region.frame, result_of(node).aval.shape
     is_along_rows = frame.column in node.eqn.params.get("axes", ())
-    has_only_columns = set(frame.axes_of(shape)) - {None} == {frame.column}
+    has_only_columns = frame.extent_of(frame.axes_of(shape)) == {COLUMNS}
     return region.reads_matrix(node) and has_only_columns and not is_along_rows
 
 

@@ -1,16 +1,19 @@
 """Finds a norm by its dataflow, whatever the spelling:
 
-    sums along the last axis, or along all others -> a square root -> the array, rescaled
+    sums -> a square root -> the array, rescaled
 
+The sums run along the last axis, along all others, or over each example's positions in a channel or
+in a group of channels.
 The residual sum, bias or dropout before it comes along, as does a sum or an activation after it.
 """
 
 from ....kernels.rows import reader
+from ....kernels.rows.frame import Frame
 from ....kernels.rows.tiling import WIDEST_TILE
 from ....policy import Policy
 from ...ir.costs import elements_of
 from ...ir.graph import Node, Value, flood
-from ..rule import Declined, Match, MatchContext, require
+from ..rule import Match, MatchContext, require
 from .call import fuse_region, runs_kernel
 from .region import Region, exponent_of
 
@@ -30,19 +33,40 @@ def is_faster(node: Node, policy: Policy) -> bool:
 def match(node: Node, context: MatchContext) -> Match | None:
     if not (total := _sum_before(node)):
         return None
-    shape, axes = total.inputs[0].aval.shape, total.eqn.params["axes"]
-    summed, kept = ([i for i, n in enumerate(shape) if n != 1 and (i in axes) == k] for k in (1, 0))
-    if kept and [len(shape) - 1] not in (summed, kept) and node.op == "rsqrt":
-        raise Declined("it sums neither along the last axis, nor along all the others")
-    if [len(shape) - 1] not in (summed, kept) or not (region := Region(node, shape, context)).nodes:
+    if not (frame := _frame_of(total)):
+        has_statistics = elements_of(total.outputs[0].aval) > 1 and node.op == "rsqrt"
+        require(
+            not has_statistics, "it has no sum for each row, channel or group, with channels last"
+        )
         return None
-    summary = "a norm over the batch, in two passes each way"
+    if not (region := Region(node, frame, context)).nodes:
+        return None
+    summary = (
+        f"a norm over {'each example' if frame.leading else 'the batch'}, in two passes each way"
+    )
     if _is_along_rows(total):
-        require(shape[-1] <= WIDEST_TILE, f"the kernel has no tile for rows of {shape[-1]:,}")
+        width = frame.shape[-1]
+        require(width <= WIDEST_TILE, f"the kernel has no tile for rows of {width:,}")
         summary = "a norm of each row, in one pass each way"
     has_tail = any(_needs_tail(leaf, region) for leaf in region.covered)
     require(not has_tail, "the kernel's erfc would round small results to 0")
     return fuse_region("norm", summary, region)
+
+
+def _frame_of(total: Node) -> Frame | None:
+    """The matrices whose rows or columns a sum runs over, if it does."""
+    shape, axes = total.inputs[0].aval.shape, sorted(total.eqn.params["axes"])
+    summed, kept = ([i for i, n in enumerate(shape) if n != 1 and (i in axes) == k] for k in (1, 0))
+    last = len(shape) - 1
+    if [last] in (summed, kept):
+        return Frame(shape)
+    if not summed or axes[0] == 0:
+        return None
+    if axes == [*range(axes[0], last)]:
+        return Frame(shape, axes[0])
+    if axes == [*range(axes[0], last - 1), last] and shape[-2] != 1:
+        return Frame((*shape[:-2], shape[-2] * shape[-1]), axes[0], shape[-1])
+    return None
 
 
 def _needs_tail(node: Node, region: Region) -> bool:

@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 from .... import compat
 from ....compat import Construct
 from ....kernels.rows import reader
-from ....kernels.rows.reader import Frame, Unreadable
+from ....kernels.rows.frame import Frame, Unreadable
 from ...ir.graph import Node, leaves_of
 from ...ir.jaxpr_utils import is_plain_call, variables_of
 from ..rule import CrossesCalls, MatchContext
@@ -61,18 +61,18 @@ def operands_of(node: Node) -> list[Any]:
 
 
 class Region:
-    """The equations that are taken with an anchor, whose *matrix* has this shape.
+    """The equations that are taken with an anchor, whose *matrix* has the frame's shape.
 
     Attributes:
         nodes: Those equations, in order. There are none if the anchor leads to no matrix.
     """
 
-    def __init__(self, anchor: Node, shape: Sequence[int], context: MatchContext) -> None:
-        self.anchor, self.frame, self.context = anchor, Frame(tuple(shape)), context
+    def __init__(self, anchor: Node, frame: Frame, context: MatchContext) -> None:
+        self.anchor, self.frame, self.context = anchor, frame, context
         self.nodes: list[Node] = []
-        if not all(isinstance(size, int) for size in shape):
+        if not all(isinstance(size, int) for size in frame.shape):
             return
-        if self.frame.rows and shape[-1] > 1 and self._can_take(anchor):
+        if frame.rows and frame.shape[-1] > 1 and self._can_take(anchor):
             caller = anchor.parent
             if caller and is_plain_call(caller.eqn) and _is_simple(caller.eqn):
                 raise CrossesCalls([caller])  # What comes before and after it belongs here too.
@@ -85,7 +85,7 @@ class Region:
         return [*self.nodes, *(leaf for body in bodies for leaf in leaves_of(body))]
 
     def is_matrix(self, var: Any) -> bool:
-        return bool(var.aval.shape == self.frame.shape)
+        return var.aval.shape in (self.frame.shape, self.frame.grouped_shape)
 
     def reads_matrix(self, node: Node) -> bool:
         return any(map(self.is_matrix, operands_of(node)))
