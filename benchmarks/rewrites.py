@@ -74,7 +74,7 @@ CASES = [
     group_norm((64, 64, 64, 128), 32, "ReLU"),
     group_norm((32, 64, 64, 320), 32, "SiLU"),
     group_norm((256, 8, 8, 1280), 32, "SiLU"),
-    group_norm((4, 96, 96, 96, 32), 8, "ReLU"),
+    group_norm((8, 256, 256, 32), 8, "ReLU"),
 ]
 
 

@@ -416,12 +416,13 @@ def test_each_matmul_has_its_reason():
         h = amptool.full_precision(jnp.matmul)(h, w) @ w.T
         h = jnp.sin(h @ w) @ w.T
         h = jnp.tanh(h @ h.T) @ x
-        return jnp.einsum("etd,edf->etf", h.reshape(2, 32, 32), experts) @ w
+        h = jnp.einsum("etd,edf->etf", h.reshape(2, 32, 32), experts)
+        return jnp.einsum("ted,edf->etf", h.reshape(32, 2, 32), experts) @ w
 
     wrapped = in_float8(fn, full_precision_scopes="kept")
     found = reasons(wrapped, X, W, rand(3, 2, 32, 32))
     expected = "^in float8", "scope", "full_precision", "^in float8", "angle", "^in float8"
-    expected += "two activations", "^in float8", "batch axes", "output layer"
+    expected += "two activations", "^in float8", "^in float8", "batch axes", "output layer"
     assert all(map(re.search, expected, found)) and len(found) == len(expected), found
 
 

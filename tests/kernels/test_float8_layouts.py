@@ -121,14 +121,14 @@ def test_a_mesh_changes_no_sample(monkeypatch, kind):
 def test_shards_agree_on_the_guess_and_on_a_miss(monkeypatch, outlier, spec):
     """The interpreter has one device, so plain ops stand in for the two kernels."""
 
-    def cast(x, scales, dtype, interpret, measure=False):
+    def cast(x, stacked, scales, dtype, interpret, measure=False):
         both = [(x / scales[0]).astype(dtype), (x / scales[1]).astype(dtype).T]
         return both + [jnp.abs(x).max(1)] * measure
 
     monkeypatch.setattr("amptool.kernels.float8.cast_kernel.cast", cast)
     monkeypatch.setattr(
         "amptool.kernels.float8.cast_kernel.recast",
-        lambda x, used, scale, results, interpret: cast(x, (scale, scale), E4M3, interpret),
+        lambda x, used, scale, results, interpret: cast(x, 1, (scale, scale), E4M3, interpret),
     )
     monkeypatch.setattr(layouts, "FusedOp", functools.partial(layouts.FusedOp, interpret=True))
     monkeypatch.setattr(operand, "SAMPLED_FROM", 0)
@@ -156,20 +156,51 @@ ARRAYS = normal(0, 2, 128, 128), normal(1, 128, 256), normal(2, 2, 128, 256)
 ARRAYS = tuple(x.astype(jnp.bfloat16).astype(np.float32) for x in ARRAYS)
 
 
-def expected_passes(scaling):
+def expected_passes(scaling, arrays=ARRAYS):
     def matmul(a, b, dtype=E4M3):
         if scaling == "row":
             return by_numpy(a, E4M3, 1) @ by_numpy(b, E4M3, 0)
         return by_numpy(a, dtype, None) @ by_numpy(b, E4M3, None)
 
-    x, w, g = (a.reshape(-1, a.shape[-1]) for a in ARRAYS)
+    x, w, g = (a.reshape(-1, a.shape[-1]) for a in arrays)
     products = matmul(x, w), matmul(g, w.T, E5M2), matmul(g.T, x, E5M2).T
-    return [y.reshape(ARRAYS[i].shape) for y, i in zip(products, (2, 0, 1), strict=True)]
+    return [y.reshape(arrays[i].shape) for y, i in zip(products, (2, 0, 1), strict=True)]
 
 
 @each_scaling
 def test_a_matmul_and_its_gradients_read_them(kernel, any_size, scaling):
     assert max(map(error, both_passes(scaling)(*ARRAYS), expected_passes(scaling))) < 3e-3
+
+
+def experts(x, w):
+    return jnp.einsum("end,edf->enf", x, w)
+
+
+def stacks_and_their_passes(scaling):
+    """Each expert has the same largest values, so that a scale for all is the scale of each."""
+    x, w, g = ARRAYS[0].reshape(2, 2, 64, 128), ARRAYS[1], ARRAYS[2].reshape(2, 2, 64, 256)
+    each = [(x[0, 0], w, g[0, 0]), (-x[0, 0, ::-1], w[::-1], g[0, 0, :, ::-1])]
+    results = (expected_passes(scaling, arrays) for arrays in each)
+    return [[np.stack(own) for own in zip(*group, strict=True)] for group in (each, results)]
+
+
+@each_scaling
+@pytest.mark.parametrize("sampled_from", [0, 2**23])
+def test_a_stack_of_experts_reads_them(kernel, any_size, monkeypatch, scaling, sampled_from):
+    monkeypatch.setattr(operand, "SAMPLED_FROM", sampled_from)
+    args, expected = stacks_and_their_passes(scaling)
+    run = both_passes(scaling, experts)
+    assert max(map(error, run(*args), expected)) < 3e-3
+    assert re.search("mosaic_gpu|callback", run.lower(*args).as_text())
+
+
+@each_scaling
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_experts_are_split_over_devices(any_size, scaling, kind):
+    args, expected = stacks_and_their_passes(scaling)
+    with jax.set_mesh(cpu_mesh(kind)):
+        actual = both_passes(scaling, experts)(*jax.device_put(args, jax.P("d")))
+    assert max(map(error, actual, expected)) < 3e-3
 
 
 @each_scaling
@@ -195,6 +226,14 @@ def test_each_array_has_one_kernel_and_each_matmul_an_algorithm(any_size, scalin
         "false",
         "true",
     ]
+
+
+def test_only_the_sum_over_tokens_is_slow_in_a_later_layer(any_size, monkeypatch):
+    monkeypatch.setattr(float8, "_output_layers", lambda flow: set())
+    traced = both_passes("tensor", second_layer("torch")).trace(ARRAYS[0], ARRAYS[1].T, ARRAYS[2])
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    found = re.findall(r"allow_imprecise_accumulation = (\w+).*-> tensor<([\dx]+)x", text)
+    assert sorted(found) == [("false", "256x128"), ("true", "2x128x128"), ("true", "2x128x256")]
 
 
 def second_layer(kind):

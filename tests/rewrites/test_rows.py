@@ -94,6 +94,15 @@ def test_by_default_they_apply_where_they_are_faster(program, device, expected):
     assert [(r.name, r.kernel) for r in plan.rewrites] == expected
 
 
+@needs_kernels
+@pytest.mark.parametrize("case", [cases.batch_norm, cases.group_norm])
+@pytest.mark.parametrize(("image", "expected"), [((64, 64), ["norm"]), ((16, 16, 16), [])])
+def test_by_default_volumes_are_left_to_xla(case, image, expected):
+    fn, p, _ = large(case)
+    x = jax.ShapeDtypeStruct((2, *image, 768), "float32")
+    assert [r.name for r in amptool.autocast(fn, device=HOPPER).explain(p, x).rewrites] == expected
+
+
 def gated_by_row(p, x, h):
     return jax.nn.gelu(h * x[..., :1]), ()
 

@@ -1,6 +1,7 @@
 """Mosaic kernels that read a matrix once, and write it and its transpose in float8.
 
-A scale is a vector: one number for each row or column, or just one for all.
+A stack of matrices is given as one, whose transposes are stacked too. A scale is a vector: one
+number for each row of a result, or just one for all.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,12 @@ _RESIDENT = 132 * 8
 
 
 def cast(
-    x: jax.Array, scales: Sequence[jax.Array], dtype: Any, interpret: bool, measure: bool = False
+    x: jax.Array,
+    stacked: int,
+    scales: Sequence[jax.Array],
+    dtype: Any,
+    interpret: bool,
+    measure: bool = False,
 ) -> list[jax.Array]:
     """`x / scales[0]` and `(x / scales[1]).T`. `measure` adds each tile's finite maximum."""
     tiles = x.size // SIDE**2
@@ -33,7 +39,8 @@ def cast(
         if measure:
             refs[2][index] = jnp.where(tile == tile, jnp.abs(tile), 0).max(1).max(0)
 
-    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in (x.shape, x.shape[::-1])]
+    turned = stacked * x.shape[1], x.shape[0] // stacked
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in (x.shape, turned)]
     types += [jax.ShapeDtypeStruct((tiles,), jnp.float32)] * measure
     scratch = _scratch(x.dtype, dtype)
     return list(mosaic.launch(float8_cast, tiles, types, interpret, scratch=scratch)(x, scales))
@@ -62,8 +69,12 @@ def recast(
 def _cast_tile(index: Any, x: Any, scales: Any, targets: Any, scratch: Any) -> Any:
     """Writes one tile to both targets. Gives it in float32, with NaN for an infinity."""
     source, straight, turned, arrived = scratch
-    places = mosaic.unravel(index, [n // SIDE for n in x.shape])
-    rows, columns = spans = [pl.ds(i * SIDE, SIDE) for i in places]
+    height, width = targets[1].shape[1] // SIDE, x.shape[1] // SIDE
+    matrix, i, j = mosaic.unravel(index, (x.shape[0] // (height * SIDE), height, width))
+    (rows, columns), (turned_rows, turned_columns) = spans = [
+        [pl.ds(n * SIDE, SIDE) for n in place]
+        for place in ((matrix * height + i, j), (matrix * width + j, i))
+    ]
     plgpu.copy_gmem_to_smem(x.at[rows, columns], source, arrived)
     plgpu.barrier_wait(arrived)
     tile = mosaic.read(source).astype(jnp.float32)
@@ -72,14 +83,14 @@ def _cast_tile(index: Any, x: Any, scales: Any, targets: Any, scratch: Any) -> A
     def scaled(axis: int) -> Any:
         if (scale := scales[axis]).shape == (1,):
             return tile * (1 / scale[0])
-        return tile * mosaic.broadcast(1 / mosaic.load(scale.at[spans[axis]], axis), axis)
+        return tile * mosaic.broadcast(1 / mosaic.load(scale.at[spans[axis][0]], axis), axis)
 
     straight[...] = scaled(0).astype(straight.dtype)
     paired_by_rows = mosaic.laid_out(scaled(1), plgpu.Layout.WGMMA_TRANSPOSED)
     turned.transpose((1, 0))[...] = paired_by_rows.astype(turned.dtype)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(straight, targets[0].at[rows, columns])
-    plgpu.copy_smem_to_gmem(turned, targets[1].at[columns, rows])
+    plgpu.copy_smem_to_gmem(turned, targets[1].at[turned_rows, turned_columns])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     return tile
 

@@ -7,7 +7,7 @@ drops those ops where a kernel runs.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -21,18 +21,31 @@ from .quantize import ROOM, SCOPE, STRIDE, Quantized, largest_finite, scale_for
 TILE = 64
 
 
-def fits_tiles(shape: Sequence[int], cut: int) -> bool:
-    """Whether the kernel takes an array as a matrix whose rows are its first `cut` axes."""
-    return all(math.prod(side) % TILE == 0 for side in (shape[:cut], shape[cut:]))
+class Matrices(NamedTuple):
+    """The axes of an array as a stack of matrices, in the order in which it has them."""
+
+    stack: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    @property
+    def orders(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """All the axes as they are, and with each matrix transposed."""
+        return self.stack + self.rows + self.columns, self.stack + self.columns + self.rows
+
+    def sizes(self, shape: Sequence[int]) -> list[int]:
+        return [math.prod(shape[axis] for axis in axes) for axes in self]
+
+    def fit_tiles(self, shape: Sequence[int]) -> bool:
+        return all(side % TILE == 0 for side in self.sizes(shape)[1:])
 
 
 @jax.named_scope(SCOPE)
 def in_one_pass(
-    x: jax.Array, cut: int, plain: Sequence[Quantized], sampled: int | None
+    x: jax.Array, matrices: Matrices, plain: Sequence[Quantized], sampled: int | None
 ) -> list[Quantized]:
-    """`plain`, which is `x` quantized, and then quantized with its first `cut` axes moved last."""
-    axes = tuple(range(x.ndim))
-    orders = axes, axes[cut:] + axes[:cut]
+    """`plain`, which is `x` quantized in both of the matrices' orders."""
+    axes, orders = tuple(range(x.ndim)), matrices.orders
     # A scale loses the axes along which it is shared.
     kept = [
         tuple(a for a, n in zip(order, y.scale.shape, strict=True) if n > 1)
@@ -42,7 +55,7 @@ def in_one_pass(
     op = FusedOp(
         "float8_layouts",
         jax.make_jaxpr(lambda x, *results: results)(*operands),
-        (_Mosaic(cut, sampled),),
+        (_Mosaic(matrices, sampled),),
         labels=(axes, *(*orders, *kept) * 2),
         capability=devices.HOPPER,
     )
@@ -54,7 +67,7 @@ def in_one_pass(
 
 @dataclasses.dataclass(frozen=True)
 class _Mosaic(Kernel):
-    cut: int
+    matrices: Matrices
     sampled: int | None
     name = "mosaic"
     takes_vmap = False
@@ -68,21 +81,24 @@ class _Mosaic(Kernel):
         from .cast_kernel import cast
 
         x, *plain = operands
-        if not fits_tiles(x.shape, self.cut):  # One device's part may not.
+        if not self.matrices.fit_tiles(x.shape):  # One device's part may not.
             return plain
-        matrix, dtype = x.reshape(math.prod(x.shape[: self.cut]), -1), plain[0].dtype
+        stacked, _, columns = self.matrices.sizes(x.shape)
+        matrix, dtype = x.reshape(-1, columns), plain[0].dtype
         if self.sampled is None or x.shape[self.sampled] % STRIDE:
             results = [
-                *cast(matrix, [s.ravel() for s in plain[2:]], dtype, op.interpret),
+                *cast(matrix, stacked, [s.ravel() for s in plain[2:]], dtype, op.interpret),
                 *plain[2:],
             ]
         else:
             sample = lax.slice_in_dim(x, 0, None, STRIDE, self.sampled)
-            results = _by_guess(matrix, sample, dtype, splits, op.interpret)
+            results = _by_guess(matrix, stacked, sample, dtype, splits, op.interpret)
         return [y.reshape(like.shape) for y, like in zip(results, plain, strict=True)]
 
 
-def _by_guess(x: Any, sample: Any, dtype: Any, splits: Splits, interpret: bool) -> list[Any]:
+def _by_guess(
+    x: Any, stacked: int, sample: Any, dtype: Any, splits: Splits, interpret: bool
+) -> list[Any]:
     """Casts with the sample's scale, and again if that finds a value that is out of range."""
     from .cast_kernel import cast, recast
 
@@ -92,6 +108,6 @@ def _by_guess(x: Any, sample: Any, dtype: Any, splits: Splits, interpret: bool) 
         return lax.pmax(scale, axes) if axes else scale
 
     guess = ROOM * scale_of(sample)
-    *results, largest = cast(x, (guess, guess), dtype, interpret, measure=True)
+    *results, largest = cast(x, stacked, (guess, guess), dtype, interpret, measure=True)
     scale = lax.max(guess, scale_of(largest))
     return [*recast(x, guess, scale, results, interpret), scale, scale]

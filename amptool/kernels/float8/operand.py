@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .layouts import fits_tiles, in_one_pass
+from .layouts import Matrices, in_one_pass
 from .quantize import Quantized, quantize
 
 Axes = tuple[int, ...]
@@ -33,22 +33,26 @@ class Operand:
         self._scaled: dict[Axes, Quantized] = {}
         self._laid_out: dict[tuple[Axes, Axes], Quantized] = {}
 
-    def summed_over(self, summed: Axes, shared: Axes) -> Quantized:
-        """With the `summed` axes moved to the end, and one scale along the `shared` ones."""
+    def summed_over(self, summed: Axes, shared: Axes, stack: Axes = ()) -> Quantized:
+        """With the `summed` axes moved to the end, and one scale along the `shared` ones.
+
+        `stack` has the matmul's batch axes, which its gradients do not sum over either.
+        """
         if (summed, shared) not in self._laid_out:
-            rest = tuple(i for i in self._axes if i not in summed)
-            cut = {rest + summed: len(rest), summed + rest: len(summed)}.get(self._axes)
-            if cut and shared in (self._axes, summed) and fits_tiles(self.array.shape, cut):
-                self._add_both(cut, by_row=shared != self._axes)
+            rest = tuple(i for i in self._axes if i not in summed + stack)
+            views = Matrices(stack, rest, summed), Matrices(stack, summed, rest)
+            view = next((each for each in views if each.orders[0] == self._axes), None)
+            if view and shared in (self._axes, summed) and view.fit_tiles(self.array.shape):
+                self._add_both(view, by_row=shared != self._axes)
             else:
-                self._laid_out[summed, shared] = self._moved(rest + summed, shared)
+                order = tuple(sorted(self._axes, key=summed.__contains__))
+                self._laid_out[summed, shared] = self._moved(order, shared)
         return self._laid_out[summed, shared]
 
-    def _add_both(self, cut: int, by_row: bool) -> None:
-        rows, columns = self._axes[:cut], self._axes[cut:]
-        keys = [(summed, summed if by_row else self._axes) for summed in (columns, rows)]
-        plain = self._moved(rows + columns, keys[0][1]), self._moved(columns + rows, keys[1][1])
-        both = in_one_pass(self.array, cut, plain, self._sampled(keys[0][1]))
+    def _add_both(self, view: Matrices, by_row: bool) -> None:
+        keys = [(summed, summed if by_row else self._axes) for summed in (view.columns, view.rows)]
+        plain = [self._moved(order, key[1]) for order, key in zip(view.orders, keys, strict=True)]
+        both = in_one_pass(self.array, view, plain, self._sampled(keys[0][1]))
         self._laid_out.update(zip(keys, both, strict=True))
 
     def _moved(self, order: Axes, shared: Axes) -> Quantized:

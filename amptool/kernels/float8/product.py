@@ -41,7 +41,7 @@ class Einsum(NamedTuple):
         paired = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True))
         lhs, rhs = tuple(range(x)), tuple(paired.get(i, x + i) for i in range(y))
         out = (*lhs_batch, *(a for a in (*lhs, *rhs) if a not in paired.values()))
-        return cls(lhs, rhs, out, frozenset((*lhs, *rhs) if by_row else lhs_batch))
+        return cls(lhs, rhs, out, frozenset((*lhs, *rhs) if by_row else ()))
 
     def swapped(self) -> "Einsum":
         return self._replace(lhs=self.rhs, rhs=self.lhs)
@@ -58,7 +58,8 @@ class Einsum(NamedTuple):
         """An operand as this matmul is fastest to read it, and the labels of its axes then."""
         summed = tuple(i for i, a in enumerate(labels) if a not in self.out)
         moved = tuple(sorted(labels, key=lambda a: a not in self.out))
-        return x.summed_over(summed, self.shared(labels)), moved
+        stack = tuple(i for i, a in enumerate(labels) if all(a in own for own in self[:3]))
+        return x.summed_over(summed, self.shared(labels), stack), moved
 
 
 def product(x: Quantized, y: Quantized, einsum: Einsum, dtype: Any, sharding: Any) -> jax.Array:

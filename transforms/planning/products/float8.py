@@ -41,8 +41,8 @@ def obstacles(flow: Dataflow, products: Iterable[Node]) -> dict[Node, str | None
             return None
         if flow.activations.issuperset(node.floats):
             return "it multiplies two activations, or weights that come of a matmul"
-        if node.eqn.params["dimension_numbers"][1][0]:
-            return "it has batch axes"
+        if any(axes != tuple(range(len(axes))) for axes in _batch_axes(node)):
+            return "its batch axes do not come first"
         if node in outputs:
             return "it is the output layer"
         return "it is too small to gain" if _side(node) < SMALLEST_SIDE else None
@@ -56,11 +56,16 @@ def _has_plain_type(x: Value) -> bool:
     return is_known and not (spec.reduced or spec.unreduced)
 
 
+def _batch_axes(node: Node) -> list[tuple[int, ...]]:
+    return [tuple(axes) for axes in node.eqn.params["dimension_numbers"][1]]
+
+
 def _side(node: Node) -> float:
     k = contracted_size(node.eqn)
     # An operand's cost goes with the side that it lacks, and is shared by the matmuls that read it.
     x, y = node.inputs
-    sides = k, y.aval.size // k * _readers(x), x.aval.size // k * _readers(y)
+    batch = math.prod(x.aval.shape[axis] for axis in _batch_axes(node)[0])
+    sides = k, y.aval.size // (batch * k) * _readers(x), x.aval.size // (batch * k) * _readers(y)
     return 1 / math.fsum(1 / n for n in sides)
 
 

@@ -27,7 +27,11 @@ def is_faster(node: Node, policy: Policy) -> bool:
     total = _sum_before(node)
     if total is None or not runs_kernel(matrix := total.inputs[0].aval, policy):
         return False
-    return not _is_along_rows(total) or matrix.shape[-1] <= WIDEST_MEASURED
+    if _is_along_rows(total):
+        return bool(matrix.shape[-1] <= WIDEST_MEASURED)
+    # XLA stores the arrays of 3-D convolutions channels-first, and would transpose each of them.
+    frame = _frame_of(total)
+    return frame is None or len(frame.shape) - max(frame.leading, 1) <= 3
 
 
 def match(node: Node, context: MatchContext) -> Match | None:
