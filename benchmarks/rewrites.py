@@ -44,10 +44,9 @@ def mlp(shape: tuple[int, ...]) -> Case:
     return Case("recompute", shape, "GELU between two dense layers", layer)
 
 
-def group_norm(shape: tuple[int, ...], groups: int, activation: str) -> Case:
-    layers = nn.Dense(shape[-1]), nn.GroupNorm(groups), getattr(nn, activation.lower())
-    title = f"{groups} groups and {activation} between two dense layers"
-    return Case("norm", shape, title, nn.Sequential([*layers, nn.Dense(shape[-1])]))
+def group_norm(shape: tuple[int, ...], groups: int) -> Case:
+    layer = nn.Sequential([nn.Dense(shape[-1]), nn.GroupNorm(groups), nn.silu, nn.Dense(shape[-1])])
+    return Case("norm", shape, f"{groups} groups and SiLU between two dense layers", layer)
 
 
 CASES = [
@@ -71,10 +70,10 @@ CASES = [
     pooling((64, 112, 112, 64), 2, 2),
     pooling((32, 20, 20, 512), 13, 1),
     mlp((16, 1024, 768)),
-    group_norm((64, 64, 64, 128), 32, "ReLU"),
-    group_norm((32, 64, 64, 320), 32, "SiLU"),
-    group_norm((256, 8, 8, 1280), 32, "SiLU"),
-    group_norm((8, 256, 256, 32), 8, "ReLU"),
+    group_norm((64, 64, 64, 128), 32),
+    group_norm((32, 64, 64, 320), 32),
+    group_norm((256, 8, 8, 1280), 32),
+    group_norm((8, 256, 256, 32), 8),
 ]
 
 

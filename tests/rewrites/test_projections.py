@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from helpers import error, rand
+from jax.ad_checkpoint import checkpoint_name
 
 import amptool
 
@@ -40,6 +41,26 @@ def test_only_the_weights_pass_the_barrier_in_float32(product, tokens):
     text = jax.jit(wrapped).lower(*arguments(tokens)).as_text()
     barriers = re.findall(r"optimization_barrier.* : tensor<(\w+)>, tensor<(\w+)>", text)
     assert list(map(set, barriers)) == [{f"{WIDTH}x{WIDTH}xf32", f"{tokens}x{WIDTH}xbf16"}] * 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "view"),
+    [
+        ("Explicit", lambda x: jnp.repeat(x, 1, 2)),
+        ("Auto", lambda x: jax.lax.with_sharding_constraint(x, jax.P("data"))),
+        ("Auto", lambda x: checkpoint_name(x, "projection")),
+    ],
+)
+def test_shardings_and_names_do_not_hide_the_attention(kind, view):
+    def attend(weights, x):
+        q, k, v = (view((x @ w).reshape(2, -1, HEADS, WIDTH // HEADS)) for w in weights)
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+    kinds = (jax.sharding.AxisType[kind],)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), kinds, devices=jax.devices("cpu"))):
+        x = jax.device_put(rand(9, 2, 64, WIDTH), jax.P("data"))
+        lowered = jax.jit(amptool.autocast(attend, device=HOPPER)).lower(arguments(64)[0][0], x)
+    assert lowered.as_text().count("optimization_barrier") == 3
 
 
 @pytest.mark.parametrize("product", PRODUCTS)

@@ -11,7 +11,8 @@ from ..ir.dtypes import F32
 from ..ir.graph import Node, Value, before_reshapes
 from .planner import Planner
 
-_MOST_STEPS = 10  # A bias, a scale and a rotary embedding take no more.
+_MOST_STEPS = 16  # A bias, a scale, a rotary embedding and their shardings take no more.
+_VIEWS = ops.RESHAPES | {"reshard", "sharding_constraint", "name"}
 _EDITS = frozenset({"add", "sub", "mul", "div", "neg", "split", "slice", "concatenate"})
 
 
@@ -21,7 +22,7 @@ def is_one_of_several(node: Node) -> bool:
     XLA would merge them, copy each result out for the kernel, and copy their gradients together.
     """
     is_shared = node.op == "dot_general" and any(_is_shared(x, node) for x in node.inputs)
-    return is_shared and _reaches_attention(node, ops.RESHAPES | _EDITS)
+    return is_shared and _reaches_attention(node, _VIEWS | _EDITS)
 
 
 def weights_to_cast(planner: Planner, node: Node) -> int | None:

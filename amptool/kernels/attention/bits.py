@@ -20,8 +20,6 @@ from .spec import KEYS, QUERIES
 
 WORD = 32
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
-# The unit for shifts and logic limits threefry's speed, so the multiplier takes these rotations.
-_MULTIPLIED = 15, 6, 29
 
 
 def pack(mask: Any) -> Any:
@@ -44,23 +42,14 @@ def unpack(words: Any, by_key: bool) -> Any:
     return ((word >> (key & shift)) & (np.int32(1) << (key & (WORD - 1 - shift)))) != 0
 
 
-def _rotate(x: Any, distance: int, one: Any) -> Any:
-    """`one` is a 1 that the compiler cannot see, or it would make the product a shift again."""
-    if distance not in _MULTIPLIED:
-        return (x << np.uint32(distance)) | (x >> np.uint32(WORD - distance))
-    with jax.enable_x64(True):
-        wide = x.astype(np.uint64) * (one << np.uint32(distance)).astype(np.uint64)
-        return wide.astype(U32) | (wide >> np.uint64(WORD)).astype(U32)
-
-
-def threefry(key0: Any, key1: Any, x0: Any, x1: Any, one: Any) -> Any:
+def threefry(key0: Any, key1: Any, x0: Any, x1: Any) -> Any:
     """The 32 bits that `jax.random` gives the element whose index has the halves `x0` and `x1`."""
     keys = key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)
     x0, x1 = x0 + key0, x1 + key1
     for i in range(1, 6):
         for distance in _ROTATIONS[1 - i % 2]:
             x0 = x0 + x1
-            x1 = x0 ^ _rotate(x1, distance, one)
+            x1 = x0 ^ ((x1 << np.uint32(distance)) | (x1 >> np.uint32(WORD - distance)))
         x0, x1 = x0 + keys[i % 3], x1 + (keys[(i + 1) % 3] + np.uint32(i))
     return x0 ^ x1
 
@@ -91,7 +80,7 @@ def draw(
         for leaf in sorted(formula.leaves - {row}, key=lambda leaf: leaf.param)
     }
 
-    def draw_block(visible: Any, starts: Any, scalar_refs: Any, ones: Any, out: Any) -> None:
+    def draw_block(visible: Any, starts: Any, scalar_refs: Any, out: Any) -> None:
         b, i, j = mosaic.unravel(lax.axis_index("block"), shape)
 
         @pl.when(visible[b, i, j] != 0)
@@ -101,16 +90,14 @@ def draw(
             low = first + starts[2][...] + (j * BLOCK).astype(U32)
 
             def add_bits(step: Any, word: Any) -> Any:
-                one = ones[step]  # Read outside the loop, it would make each product a 64-bit one.
-                start, byte = step.astype(U32) * np.uint32(8), word & np.uint32(0)
-                for bit in range(8):
-                    index = low + (start + np.uint32(bit))
+                for bit in (step.astype(U32) * np.uint32(8) + np.uint32(n) for n in range(8)):
+                    index = low + bit
                     carry = jnp.where(index < first, np.uint32(1), np.uint32(0))
                     upper = high + carry if bits.param else np.uint32(0)
-                    random = threefry(known[key0], known[key1], upper, index, one)
+                    random = threefry(known[key0], known[key1], upper, index)
                     keep = evaluate(formula.args[0], known | {bits: random}, known.__getitem__)
-                    byte = jnp.where(keep, byte + np.uint32(1 << bit), byte)
-                return word | (byte << start)
+                    word = word | jnp.where(keep, np.uint32(1) << bit, np.uint32(0))
+                return word
 
             word = lax.fori_loop(np.int32(0), np.int32(WORD // 8), add_bits, low & np.uint32(0))
             out[b, i, j] = lax.bitcast_convert_type(word, I32)
@@ -118,6 +105,4 @@ def draw(
     words = jax.ShapeDtypeStruct((*shape, 2 * BLOCK), I32)
     run = mosaic.launch(draw_block, math.prod(shape), words, interpret)
     visible = blocks.visible_in(call, batch).astype(I32)
-    return run(
-        visible, list(map(jnp.asarray, starts)), list(scalars.values()), jnp.ones(WORD // 8, U32)
-    )
+    return run(visible, list(map(jnp.asarray, starts)), list(scalars.values()))

@@ -114,6 +114,8 @@ class Chunks(Kernel):
         # The first chunk starts the sums, which saves clearing an array as large as the table.
         chunks = {i: x for i, x in enumerate(arrays) if by_row[i]}
         sums, first = step({}, {i: x[0] for i, x in chunks.items()})
+        if count == 1:  # XLA would round the table's gradient, and widen it in a pass of its own.
+            sums = lax.optimization_barrier(sums)
         sums, others = lax.scan(step, sums, {i: x[1:] for i, x in chunks.items()})
         results, gradients = jax.tree.map(
             lambda y, ys: jnp.concatenate([y, lax.collapse(ys, 0, 2)])[:rows], first, others
