@@ -185,7 +185,8 @@ class _Matrix:
 
     def _restored(self, y: Any, labels: Labels, sharers: Sequence[Label], like: Any) -> Any:
         if sharers:  # The gradient of what the examples share.
-            y = lax.psum(y.sum(list(map(self.examples.index, sharers))), self._mesh_axes(sharers))
+            axes = [i for i, a in enumerate(self.examples) if a in sharers]
+            y = lax.psum(y.sum(axes), self._mesh_axes(sharers))
         y = lax.slice_in_dim(y, 0, None, self._repeats(labels), -1).astype(like.dtype)
         y = jnp.broadcast_to(y, self._shape_of(labels))
         return y.reshape([self.sizes[a] for a in labels])
