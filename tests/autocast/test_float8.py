@@ -426,6 +426,24 @@ def test_each_matmul_has_its_reason():
     assert all(map(re.search, expected, found)) and len(found) == len(expected), found
 
 
+@small
+def test_batched_matmuls_need_a_stack_of_weights():
+    def fn(x, places, experts, head):
+        routed = jnp.einsum("bts,btd->bsd", jax.nn.one_hot(places, 32), jnp.tanh(x) @ head)
+        return (x @ x.mT + routed @ experts[1].astype("float32")) @ head
+
+    args = rand(0, 2, 32, 32), jnp.zeros((2, 32), int), rand(1, 3, 2, 32, 32), rand(2, 32, 32)
+    found = ["no stack of weights" in reason for reason in reasons(in_float8(fn), *args)]
+    assert found == [False, True, True, False, False]
+
+
+@small
+@each_scaling
+def test_no_examples_give_no_gradient(scaling):
+    mapped = jax.vmap(in_float8(jnp.matmul, scaling), (0, None))
+    assert not jax.grad(lambda w: mapped(X[None][:0], w).sum())(W).any()
+
+
 @pytest.mark.parametrize(
     "device", ["cpu", "tpu", amptool.Device("ampere", platform="cuda", compute_capability=8.0)]
 )

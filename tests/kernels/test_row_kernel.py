@@ -88,6 +88,14 @@ def test_lowered(case):
     assert text.count("custom_call @mosaic_gpu") == launches.get(case.__name__, 2)
 
 
+@pytest.mark.parametrize(("examples", "launches"), [(0, 0), (3, 2), (2**16, 0)])
+def test_lowered_for_an_ensemble(examples, launches):
+    wrapped = amptool.autocast(row_cases.rms, device=HOPPER, rewrites="norm")
+    args = (jax.ShapeDtypeStruct((examples, *shape), "float32") for shape in [(64, 64), (64,)])
+    text = with_gradients(jax.vmap(wrapped)).trace(*args).lower(lowering_platforms=("cuda",))
+    assert text.as_text().count("custom_call @mosaic_gpu") == launches
+
+
 def test_lowered_where_a_devices_part_is_too_narrow():
     mesh = jax.make_mesh((4,), ("model",), (AxisType.Explicit,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):

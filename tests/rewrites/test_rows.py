@@ -310,6 +310,7 @@ def test_meshes(in_xla, case, kind, columns):
             *jax.device_put((x, 2 * x[::-1]), jax.P("data", None, columns)),
         )
         new, old = (with_gradients(rewritten(fn, level="OD", rewrites=r)) for r in (BOTH, False))
+        assert len(rewritten(fn).explain(*args).rewrites) == 1
         assert max(errors(new(*args), expected)) < 1e-4
         assert all_gathers(new, *args) <= all_gathers(old, *args)
 

@@ -58,7 +58,8 @@ class Einsum(NamedTuple):
         """An operand as this matmul is fastest to read it, and the labels of its axes then."""
         summed = tuple(i for i, a in enumerate(labels) if a not in self.out)
         moved = tuple(sorted(labels, key=lambda a: a not in self.out))
-        stack = tuple(i for i, a in enumerate(labels) if all(a in own for own in self[:3]))
+        batch = {*self.lhs}.intersection(self.rhs, self.out)
+        stack = tuple(i for i, a in enumerate(labels) if a in batch)
         return x.summed_over(summed, self.shared(labels), stack), moved
 
 

@@ -63,7 +63,7 @@ def largest_finite(x: jax.Array, axes: Sequence[int]) -> jax.Array:
     info = jnp.finfo(x.dtype)  # type: ignore[no-untyped-call]
     unit = 1 << info.nmant
     bits = lax.bitcast_convert_type(jnp.abs(x), f"int{info.bits}") + unit
-    largest = jnp.maximum(bits.max(axes, keepdims=True), unit) - unit
+    largest = bits.max(axes, keepdims=True, initial=unit) - unit
     return lax.bitcast_convert_type(largest, x.dtype)
 
 

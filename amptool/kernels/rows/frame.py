@@ -48,7 +48,8 @@ class Frame:
 
     @property
     def group(self) -> int:
-        return self.column + (self.members > 1)
+        """A group of one is a column."""
+        return self.column + 1 if self.members > 1 else self.column
 
     @property
     def member(self) -> int:
@@ -60,12 +61,13 @@ class Frame:
 
     def axes_of(self, shape: Sequence[int]) -> Axes:
         """What an operand's shape suggests. Reading the ops that use it puts that to the test."""
-        guesses: list[Sequence[int]] = []
+        guesses: list[Sequence[int]] = []  # The likeliest first, as sizes may coincide.
         if self.leading:
             heads = range(self.column), range(self.leading), ()
             tails = [self.column], [self.group, self.member], [self.group]
             guesses += ([*head, *tail] for head, tail in itertools.product(heads, tails))
-        if len(shape) < len(self.shape) and math.prod(shape) == self.shape[-1] in shape:
+        is_vector = math.prod(shape) == self.shape[-1] and self.shape[-1] in shape
+        if is_vector and len(shape) < len(self.shape):
             guesses.append([self.column] * len(shape))
         guesses.append(range(len(self.shape))[: len(shape)])
         sizes = *self.shape, *self.grouped_shape[-2:]
@@ -85,7 +87,7 @@ class Frame:
         return frozenset([ROWS] * bool(down) + [COLUMNS] * bool(across))
 
     def labels_of(self, axes: Axes) -> Labels:
-        names: dict[int | None, Label] = {self.group: GROUPS, self.member: MEMBERS}
+        names: dict[int | None, Label] = {self.column + 1: GROUPS, self.member: MEMBERS}
         names |= {i: (EXAMPLES if i in self.examples else ROWS, i) for i in range(self.column)}
         names[self.column] = COLUMNS
         return tuple(names.get(axis, f"unit{place}") for place, axis in enumerate(axes))

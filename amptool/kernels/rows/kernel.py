@@ -51,7 +51,7 @@ class RowKernel(Kernel):
         matrix = _Matrix(self, op, op.operand_types, {})
         if matrix.count > MOST_EXAMPLES:
             return f"it has statistics for more than {MOST_EXAMPLES:,} examples"
-        if not self.has_tile_for(*reversed(matrix.shape)):
+        if not (matrix.count and self.has_tile_for(*reversed(matrix.shape))):
             return "it has fewer rows than one tile of the kernel"
         return mosaic_obstacle(capability)
 
@@ -152,10 +152,10 @@ class _Matrix:
         self.sizes = op.sizes | {
             a: n for own, x in pairs for a, n in zip(own, x.shape, strict=True)
         }
-        # The labels before the columns, those of `vmap` too, are tuples.
-        outer = [a for a in max(op.labels or (), key=_tuples) if isinstance(a, tuple)]
+        each = [_before_columns(own) for own in op.labels or ()]
+        outer = max(each, key=len)
         rows = [a for a in outer if a[0] == ROWS]
-        is_partial = any(_tuples(own) not in (0, len(outer)) for own in op.labels or ())
+        is_partial = any(0 < len(own) < len(outer) for own in each)
         if not (is_partial or any(reduces(x, ROWS) for x in steps_of(kernel.results))):
             rows = outer  # Nothing tells the examples apart.
         self.rows, self.examples = rows, [a for a in outer if a not in rows]
@@ -208,5 +208,6 @@ class _Matrix:
         return tuple(axis for a in labels for axis in self.splits.get(a, ()))
 
 
-def _tuples(labels: Labels) -> int:
-    return sum(isinstance(label, tuple) for label in labels)
+def _before_columns(labels: Labels) -> list[tuple[str, int]]:
+    """The labels of rows, of examples and of `vmap`'s axes. Only those are numbered."""
+    return [label for label in labels if isinstance(label, tuple)]

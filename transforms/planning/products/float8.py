@@ -43,6 +43,8 @@ def obstacles(flow: Dataflow, products: Iterable[Node]) -> dict[Node, str | None
             return "it multiplies two activations, or weights that come of a matmul"
         if any(axes != tuple(range(len(axes))) for axes in _batch_axes(node)):
             return "its batch axes do not come first"
+        if _batch_axes(node)[0] and not _has_stack(node):
+            return "it has batch axes, and no stack of weights"
         if node in outputs:
             return "it is the output layer"
         return "it is too small to gain" if _side(node) < SMALLEST_SIDE else None
@@ -58,6 +60,15 @@ def _has_plain_type(x: Value) -> bool:
 
 def _batch_axes(node: Node) -> list[tuple[int, ...]]:
     return [tuple(axes) for axes in node.eqn.params["dimension_numbers"][1]]
+
+
+def _has_stack(node: Node) -> bool:
+    """Whether an operand is stored, and not computed, as a router's one-hot matrix is."""
+
+    def stored(x: Value) -> set[Value]:
+        return {v for v in before([x], COPYING) if v.traced and v.aval.shape and not v.producer}
+
+    return stored(node.inputs[0]) != stored(node.inputs[1])
 
 
 def _side(node: Node) -> float:

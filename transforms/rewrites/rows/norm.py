@@ -20,7 +20,7 @@ from .region import Region, exponent_of
 ANCHORS = frozenset({"rsqrt", "sqrt", "pow"})
 WIDEST_MEASURED = 4096
 
-_PASSES = reader.ELEMENTWISE | reader.RESHAPES
+_PASSES = reader.ELEMENTWISE | reader.RESHAPES | {"reshard"}
 
 
 def is_faster(node: Node, policy: Policy) -> bool:
@@ -60,15 +60,16 @@ def match(node: Node, context: MatchContext) -> Match | None:
 def _frame_of(total: Node) -> Frame | None:
     """The matrices whose rows or columns a sum runs over, if it does."""
     shape, axes = total.inputs[0].aval.shape, sorted(total.eqn.params["axes"])
-    summed, kept = ([i for i, n in enumerate(shape) if n != 1 and (i in axes) == k] for k in (1, 0))
+    summed = [i for i in axes if shape[i] != 1]
+    kept = [i for i, n in enumerate(shape) if n != 1 and i not in axes]
     last = len(shape) - 1
-    if [last] in (summed, kept):
+    if [last] in (summed, kept):  # A layer norm, or a batch norm.
         return Frame(shape)
     if not summed or axes[0] == 0:
         return None
-    if axes == [*range(axes[0], last)]:
+    if axes == [*range(axes[0], last)]:  # [examples, *positions, channels]
         return Frame(shape, axes[0])
-    if axes == [*range(axes[0], last - 1), last] and shape[-2] != 1:
+    if axes == [*range(axes[0], last - 1), last] and shape[-2] != 1:  # [..., groups, members]
         return Frame((*shape[:-2], shape[-2] * shape[-1]), axes[0], shape[-1])
     return None
 

@@ -26,6 +26,8 @@ _OPS = reader.ELEMENTWISE | reader.RESHAPES | {"reduce_sum", "pvary"}
 
 def _is_simple(eqn: compat.Equation) -> bool:
     """Whether the kernel has an equation's op, or all the ops of a call."""
+    if eqn.primitive.name == "reshard":  # `jnp.repeat` has two that move nothing.
+        return eqn.invars[0].aval == eqn.outvars[0].aval
     if (construct := compat.construct_of(eqn)) is None:
         return eqn.primitive.name in _OPS and (eqn.primitive.name != "pow" or _is_low_power(eqn))
     program = compat.programs_of(eqn)[0]
