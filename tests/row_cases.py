@@ -110,7 +110,7 @@ def groups_of_one(p, x, h):
 
 def conditioned_group_norm(p, x, h):
     """As a diffusion model has it: each example has a shift before it, and a factor after it."""
-    shift, factor = x[:, :1], jnp.sort(x[:, 1:2])
+    shift, factor = x[:, :1], x[:, 1:2]
     return nn.silu(linen(nn.GroupNorm(4), p, h + shift) * (1 + factor)), ()
 
 
