@@ -187,8 +187,9 @@ class _Matrix:
         if sharers:  # The gradient of what the examples share.
             axes = [i for i, a in enumerate(self.examples) if a in sharers]
             y = lax.psum(y.sum(axes), self._mesh_axes(sharers))
-        y = lax.slice_in_dim(y, 0, None, self._repeats(labels), -1).astype(like.dtype)
-        y = jnp.broadcast_to(y, self._shape_of(labels))
+        if (repeats := self._repeats(labels)) > 1:
+            y = lax.slice_in_dim(y, 0, None, repeats, -1)
+        y = jnp.broadcast_to(y.astype(like.dtype), self._shape_of(labels))
         return y.reshape([self.sizes[a] for a in labels])
 
     def _shape_of(self, labels: Labels) -> list[int]:
