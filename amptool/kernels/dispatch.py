@@ -117,7 +117,9 @@ class _Pass:
         return jax.jvp(*_of_live(fn, primals, moving), tuple(tangents[i] for i in moving))
 
     def _batch(self, args: Arrays, axes: Arrays, *, op: FusedOp, live: Live) -> Any:
-        if op.labels is None or not all(kernel.takes_vmap for kernel in op.kernels):
+        size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+        has_kernel = op.labels is not None and all(kernel.takes_vmap for kernel in op.kernels)
+        if not has_kernel or jax.export.is_symbolic_dim(size):
             outputs = jax.vmap(self.by_reference(op, live, "under vmap"), tuple(axes))(*args)
             return outputs, [0] * len(outputs)
         # Each example has its own results and gradients. The other operands stay shared.
@@ -125,7 +127,7 @@ class _Pass:
         own = [i for i in range(len(args)) if i not in shared]
         front = jax.vmap(lambda *xs: xs, tuple(axes[i] for i in own))(*(args[i] for i in own))
         args = [dict(zip(own, front, strict=True)).get(i, x) for i, x in enumerate(args)]
-        batched = _batched(op, _Parts.of(op, args).operands, shared, len(front[0]))
+        batched = _batched(op, _Parts.of(op, args).operands, shared, size)
         outputs = self.bind(*args, op=batched, live=live)
         return outputs, [0] * len(outputs)
 

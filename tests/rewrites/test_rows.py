@@ -259,6 +259,15 @@ def test_transformations(in_xla, monkeypatch, case, transform):
     assert_close(found, expected)
 
 
+@pytest.mark.parametrize("case", [cases.layer_norm, cases.group_norm])
+def test_a_vmap_of_any_length_is_exported(case):
+    fn, (p, x) = model(case), arguments()
+    mapped = jax.jit(jax.vmap(functools.partial(rewritten(fn, device=HOPPER), p)))
+    like = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("n"), *x.shape), "float32")
+    exported = jax.export.export(mapped, platforms=["cpu", "cuda"])(like)
+    assert_close(exported.call(two(x)), jax.vmap(functools.partial(fn, p))(two(x)))
+
+
 def test_a_loop_saves_a_result_once_for_all_its_readers():
     p, x = arguments()
 
