@@ -63,7 +63,7 @@ def _batch_axes(node: Node) -> list[tuple[int, ...]]:
 
 
 def _has_stack(node: Node) -> bool:
-    """Whether an operand is stored, and not computed, as a router's one-hot matrix is."""
+    """Whether one operand is a stored array that the other is not. A one-hot matrix is none."""
 
     def stored(x: Value) -> set[Value]:
         return {v for v in before([x], COPYING) if v.traced and v.aval.shape and not v.producer}

@@ -3,8 +3,8 @@
     sums -> a square root -> the array, rescaled
 
 The sums run along the last axis, along all others, or over each example's positions in a channel or
-in a group of channels.
-The residual sum, bias or dropout before it comes along, as does a sum or an activation after it.
+in a group of channels. The residual sum, bias or dropout before the norm comes along, as does a sum
+or an activation after it.
 """
 
 from ....kernels.rows import reader
