@@ -245,10 +245,13 @@ def checkpoint_equation(eqns: Sequence[Equation], operands: list[Any], results: 
     template = jaxpr_of(jax.make_jaxpr(lambda *x: x[0])(*(0.0 for _ in operands)))
     body = template.replace(invars=operands, outvars=results, eqns=list(eqns))
     params = {"jaxpr": body, "prevent_cse": True, "differentiated": False, "policy": None}
-    # The equations inside keep their own scopes.
-    source = last.source_info.replace(name_stack=source_info_util.new_name_stack())
-    remat = core.primitives.remat_p
-    return last.replace(operands, results, remat, params, source_info=source)
+    return without_scopes(last).replace(operands, results, core.primitives.remat_p, params)
+
+
+def without_scopes(eqn: Equation) -> Any:
+    """The equation as one that stands for several, which keep their own scopes."""
+    source = eqn.source_info.replace(name_stack=source_info_util.new_name_stack())
+    return eqn.replace(source_info=source)
 
 
 def fails_outside_jit(eqn: Equation) -> bool:
@@ -334,6 +337,12 @@ def convert(x: Any, dtype: Any, weak_type: bool = False) -> Any:
 def is_split(aval: Any) -> bool:
     """Whether an explicit mesh splits an array. JAX will not iterate over a `reduced` spec."""
     return any(aval.sharding.spec.partitions)
+
+
+def has_pending_sum(aval: Any) -> bool:
+    """Whether an array or its gradient is `unreduced`: each device holds a term of it."""
+    types = aval.sharding.spec, aval.manual_axis_type
+    return any(each.reduced or each.unreduced for each in types)
 
 
 def summed(x: Any) -> Any:

@@ -191,6 +191,12 @@ def cuda_capabilities() -> list[float]:
         return []
 
 
+def multiprocessors() -> int:
+    """How many this process's NVIDIA GPUs each have. With no GPU, as many as an H100."""
+    gpus = jax.local_devices(backend="cuda") if cuda_capabilities() else ()
+    return min((gpu.core_count for gpu in gpus), default=132)
+
+
 def capability_of(device: Device) -> float | None:
     """The compute capability to plan for. None unless the device is an NVIDIA GPU."""
     if device.platform != "cuda":

@@ -17,6 +17,7 @@ from .ir.graph import CARRY, LINK, Body, Node, Value, hidden_products
 from .ir.jaxpr_utils import equations_inside
 from .ir.source_info import brief, source_in_function, source_of
 from .planning.cpu_placement import cause_in_derivative
+from .planning.epilogues import epilogues_in
 from .planning.gradient_dtypes import held_in_float32
 from .planning.planner import Planner
 from .planning.products.verdicts import NOT_IN_FLOAT8
@@ -136,8 +137,10 @@ class Plan(display.Report):
 
 
 def describe(planner: Planner, rewriter: Rewriter) -> Plan:
-    held = set(_held_in_float32(planner, planner.graph.root))
-    decisions = (d for node in planner.graph.nodes for d in _decisions(node, planner, held))
+    remarks: dict[Node | None, str] = collections.defaultdict(str)
+    for node, remark in dict.fromkeys(_remarks(planner, planner.graph.root)):
+        remarks[node] += remark
+    decisions = (d for n in planner.graph.nodes for d in _decisions(n, planner, remarks[n]))
     policy = planner.policy
     level = "As written" if policy.level == "O0" else f"{policy.level} in {policy.dtype}"
     title = f"{level} on {policy.device.name}"
@@ -158,10 +161,17 @@ def _is_low(dtype: Any) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 2
 
 
-def _held_in_float32(planner: Planner, body: Body) -> Iterator[Value]:
-    yield from held_in_float32(planner, body).values()
+def _remarks(planner: Planner, body: Body) -> Iterator[tuple[Node | None, str]]:
+    """What the plan of a whole body adds to the reasons of some ops."""
+    for y in held_in_float32(planner, body).values():
+        yield y.producer, "; its many readers' gradients are summed in float32"
+    for up, _, down in epilogues_in(planner, body):
+        if up is not None:
+            yield body.nodes[up], "; in one kernel with the activation after it"
+        if down is not None:
+            yield body.nodes[down], "; its gradient is in one kernel with the activation's"
     for inner in (inner for node in body.nodes for inner in node.bodies):
-        yield from _held_in_float32(planner, inner)
+        yield from _remarks(planner, inner)
 
 
 def _casts(planner: Planner) -> int:
@@ -175,7 +185,7 @@ def _casts(planner: Planner) -> int:
     return sum(planner.dtype_of(x) != dtype for x, dtype in arrays)
 
 
-def _decisions(node: Node, planner: Planner, held: set[Value]) -> Iterator[Decision]:
+def _decisions(node: Node, planner: Planner, remark: str) -> Iterator[Decision]:
     if node.op in (LINK, CARRY):
         return
     dtype, reason = planner.choices[node]
@@ -190,8 +200,7 @@ def _decisions(node: Node, planner: Planner, held: set[Value]) -> Iterator[Decis
     moved = node in planner.moves
     if cause := not moved and cause_in_derivative(node.eqn, planner.policy):
         reason += f"; {cause}"
-    if not held.isdisjoint(node.outputs):
-        reason += "; its many readers' gradients are summed in float32"
+    reason += remark
     costs = repeats * flops_of(node.eqn), repeats * size_of(node.eqn)
     yield Decision(node.op, dtype, reason, source, scope, moved, *costs)
     for eqn in equations_inside(node.eqn) if moved else hidden_products(node):

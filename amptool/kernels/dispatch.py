@@ -13,7 +13,7 @@ The second is the reference's forward mode. Its transpose is the third, which a 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,14 @@ Live = tuple[int, ...]  # The indices of the operands that are differentiated.
 def call(op: FusedOp, *operands: Any) -> list[Any]:
     """The op's results, then its residuals."""
     return list(_primitives(op.name).forward.bind(*operands, op=op, live=()))
+
+
+def tangents_of(
+    op: FusedOp, operands: Arrays, outputs: Arrays, slopes: Mapping[int, Any]
+) -> list[Any]:
+    """The tangents of the op's results, given what `call` gave, and those of some operands."""
+    bind = _primitives(op.name).tangent.bind
+    return list(bind(*operands, *outputs, *slopes.values(), op=op, live=tuple(slopes)))
 
 
 def is_fused(eqn: compat.Equation) -> bool:
@@ -184,13 +192,12 @@ class Forward(_Pass):
     def jvp(self, primals: Arrays, tangents: Arrays, *, op: FusedOp, live: Live) -> Any:
         if not all(kernel.has_gradient for kernel in op.kernels):
             return super().jvp(primals, tangents, op=op, live=live)
-        live = tuple(i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero))
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
         outputs = self.bind(*primals, op=op, live=())
         # A result that is given several times is one array, so that a loop saves it once.
         results = compat.jaxpr_of(op.reference).outvars
         outputs = [*(outputs[results.index(y)] for y in results), *outputs[len(results) :]]
-        slopes = (tangents[i] for i in live)
-        moved = _primitives(op.name).tangent.bind(*primals, *outputs, *slopes, op=op, live=live)
+        moved = tangents_of(op, primals, outputs, moving)
         fixed = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs[len(moved) :]]
         return outputs, [*moved, *fixed]
 

@@ -29,8 +29,12 @@ def launch(
     scratch: Any = (),
     approximate: bool = False,
     reduction_bytes: int = 2048,
+    warpgroups: int | None = None,
 ) -> Any:
-    """`body` as a function of arrays, run by `blocks` blocks along the axis "block"."""
+    """`body` as a function of arrays, run by `blocks` blocks along the axis "block".
+
+    A block that has several `warpgroups` has them along the axis "warpgroup".
+    """
     # Lane semantics lowers some 20 times faster than the default. The automatic barriers must
     # stay on, because the lanes share scalars and reuse shared memory.
     lane = plgpu.LoweringSemantics.Lane
@@ -41,6 +45,8 @@ def launch(
         scratch_types=scratch,  # type: ignore[call-arg, unused-ignore]
         grid=(blocks,),
         grid_names=("block",),
+        num_threads=warpgroups,
+        thread_name="warpgroup" if warpgroups else None,
         compiler_params=plgpu.CompilerParams(
             approx_math=approximate,
             lowering_semantics=lane,
@@ -81,6 +87,11 @@ def matmul_buffer(shape: Sequence[int], dtype: Any) -> Any:
     width = next(n for n in (64, 32, 16) if shape[-1] % n == 0)
     transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # type: ignore[abstract, unused-ignore]
     return plgpu.SMEM(tuple(shape), dtype, transforms=transforms)
+
+
+def with_accumulator(shape: tuple[int, int], use: Callable[[Any], Any]) -> Any:
+    """Calls `use` with a matmul's float32 sums, which start at zero."""
+    return pl.run_scoped(use, _Accumulator(shape, jnp.float32))
 
 
 def with_products(pairs: Sequence[tuple[Any, Any]], use: Callable[..., Any]) -> Any:

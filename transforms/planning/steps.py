@@ -21,6 +21,7 @@ from ..ir.graph import Body, Node, Value, leaves_of
 from ..ir.originals import Signature
 from ..ir.regions import Region
 from . import cpu_placement, projections
+from .epilogues import Epilogue, epilogues_in
 from .gradient_dtypes import held_in_float32, narrows_in_checkpoint
 from .op_classes import is_plannable
 from .planner import Planner, ValueFacts
@@ -101,12 +102,14 @@ class Block(NamedTuple):
     """How to run one jaxpr: the dtypes at its two ends, and a step for each equation.
 
     `widened` has the places, among its variables, of the 16-bit values to hold in float32.
+    Each of `epilogues` names equations that run together.
     """
 
     inputs: tuple[Dtype, ...]
     steps: tuple[Step | None, ...]
     outputs: tuple[Dtype, ...]
     widened: tuple[int, ...]
+    epilogues: tuple[Epilogue, ...]
 
     @property
     def changes_nothing(self) -> bool:
@@ -131,6 +134,7 @@ def _block(planner: Planner, body: Body, results: Sequence[Value]) -> Block:
         tuple((_nested if node.bodies else _leaf)(planner, node) for node in body.nodes),
         tuple(outputs),
         widened=tuple(held_in_float32(planner, body)),
+        epilogues=tuple(epilogues_in(planner, body)),
     )
 
 

@@ -4,18 +4,15 @@ They go into a checkpoint, which the planner and the reports see through. So the
 dtype of the plan: the interpreter calls it with the planned checkpoint as its reference.
 """
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from .... import compat, devices
-from ....compat import Program
-from ....kernels import dispatch
-from ....kernels.fused import FusedOp
+from ....kernels.rows.call import RowCall
 from ....kernels.rows.formulas import COLUMNS
 from ....kernels.rows.frame import Unreadable
-from ....kernels.rows.kernel import RowKernel, read_kernel
+from ....kernels.rows.kernel import read_kernel
 from ....policy import Policy
 from ...ir.costs import is_large
 from ...ir.graph import Node, flood
@@ -72,7 +69,7 @@ def fuse_region(name: str, summary: str, region: Region) -> Match:
     for node in nodes:
         matched.setdefault(node, []).append(nodes)
     places = tuple(context.positions[node] for node in nodes)
-    return Match(summary, covered, nodes[-1], [eqn], (op, places), _Call(op), op)
+    return Match(summary, covered, nodes[-1], [eqn], (op, places), RowCall(op), op)
 
 
 def _sums_rows(node: Node, region: Region) -> bool:
@@ -102,25 +99,3 @@ def _waits_for_itself(region: Region, matched: Mapping[Node, list[list[Node]]]) 
         for x in flood(made, onward)
         for n in filter(None, readers[x])
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    """Calls the kernel in place of the planned checkpoint, with a result for each reader."""
-
-    op: FusedOp
-
-    def __call__(
-        self, plan: Callable[[Program], Program], copies: Sequence[int], *args: Any
-    ) -> list[list[Any]]:
-        sources = tuple(i for i, count in enumerate(copies) for _ in range(count))
-        (kernel,) = self.op.kernels
-        assert isinstance(kernel, RowKernel)
-        op = dataclasses.replace(
-            self.op,
-            reference=compat.with_outputs(plan(self.op.reference), sources),
-            kernels=(kernel.with_results(sources),),
-            labels=(*self.op.operand_labels, *(self.op.result_labels[i] for i in sources)),
-        )
-        results = iter(dispatch.call(op, *args))
-        return [list(itertools.islice(results, count)) for count in copies]

@@ -1,0 +1,1 @@
+"""An activation function in the epilogues of the matmuls beside it."""
