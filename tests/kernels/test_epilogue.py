@@ -13,12 +13,10 @@ from jax.sharding import AxisType
 from row_cases import errors, with_gradients
 
 import amptool
-from amptool import devices
 from amptool.compat import HAS_MOSAIC_KERNELS
 from amptool.kernels import formula
-from amptool.kernels.epilogue import shapes
+from amptool.kernels.epilogue import activation
 from amptool.kernels.rows import stages
-from amptool.transforms.rewrites import fusion
 
 pytestmark = pytest.mark.skipif(not HAS_MOSAIC_KERNELS, reason="needs jax 0.11.2")
 HOPPER = amptool.Device("hopper", platform="cuda", compute_capability=9.0)
@@ -103,21 +101,7 @@ def planned(wrapped, *args):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(shapes, "FEWEST_ELEMENTS", 0)
-
-
-@pytest.fixture(params=["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
-def on_gpu(request, monkeypatch, any_size):
-    """Runs a test in Pallas's interpreter, and again on a GPU."""
-    if request.param == "gpu":
-        if devices.cuda_capabilities()[:1] != [9]:
-            pytest.skip("needs a Hopper GPU")
-    elif jax.default_backend() == "gpu" or jax.__version_info__ < (0, 12):
-        pytest.skip("is for a machine with no GPU, and jax 0.12's interpreter")
-    else:
-        monkeypatch.setattr(fusion, "FusedOp", functools.partial(fusion.FusedOp, interpret=True))
-        monkeypatch.setattr(devices, "multiprocessors", lambda: 1)  # So that a block has many tiles.
-    return request.param == "gpu"
+    monkeypatch.setattr(activation, "FEWEST_ELEMENTS", 0)
 
 
 def check(fn, args, level="O2", dtype="bfloat16"):
@@ -133,7 +117,7 @@ def check(fn, args, level="O2", dtype="bfloat16"):
 
 
 @pytest.mark.parametrize("fn", JOINED)
-def test_spellings(on_gpu, fn):
+def test_spellings(on_gpu, any_size, fn):
     check(fn, arguments((8, 1001), 768, 3072) if on_gpu else arguments())
 
 
@@ -146,18 +130,18 @@ def test_spellings(on_gpu, fn):
         (geglu_with_biases, (1, 136), 1088, 448, "O2", "float16"),
     ],
 )
-def test_sizes_levels_and_dtypes(on_gpu, fn, rows, depth, columns, level, dtype):
+def test_sizes_levels_and_dtypes(on_gpu, any_size, fn, rows, depth, columns, level, dtype):
     many = on_gpu and columns > 128
     check(fn, arguments((rows[0] * (67 if many else 1), rows[1]), depth, columns), level, dtype)
 
 
-def test_with_no_gradient(on_gpu):
+def test_with_no_gradient(on_gpu, any_size):
     args = arguments((8, 2047), 256, 1024) if on_gpu else arguments()
     for fn in gelu, swiglu:
         assert max(errors(wrap(fn)(*args), fn(*args))) < eps("bfloat16")
 
 
-def test_a_nan_stays_in_its_row(on_gpu):
+def test_a_nan_stays_in_its_row(on_gpu, any_size):
     p, x = arguments()
     x[1, 60, 3] = np.nan
     y, (_, dx) = with_gradients(wrap(swiglu))(p, x)
@@ -243,15 +227,16 @@ def test_equal_layers_are_lowered_once(monkeypatch):
 
 @pytest.fixture
 def in_xla(monkeypatch, any_size, on_cpu):
-    """Has XLA stand in for both kernels, on each device's part. Gives the shapes of the products."""
+    """Has XLA stand in for both kernels, on each device's part. Lists the products' shapes."""
     seen = []
 
-    def run(x, weights, transposed, product, given, outputs, summed, interpret):
-        values = {product: x @ (weights.T if transposed else weights), **given}
-        seen.append(values[product].shape)
-        values = {leaf: jnp.atleast_2d(value).astype("float32") for leaf, value in values.items()}
-        ys = {y: formula.evaluate(y, values, values.get).astype(x.dtype) for y in outputs}
-        return list(ys.values()), [ys[y].sum(0, dtype="float32") for y in summed]
+    def run(job, x, weights, inputs, interpret):
+        seen.append((job.shape.rows, job.shape.columns))
+        arrays = x @ (weights.T if job.transposed else weights), *inputs
+        pairs = zip((job.product, *job.inputs), arrays, strict=True)
+        values = {leaf: jnp.atleast_2d(array).astype("float32") for leaf, array in pairs}
+        ys = {y: formula.evaluate(y, values, values.get).astype(x.dtype) for y in job.outputs}
+        return list(ys.values()), [ys[y.args[0]].sum(0, dtype="float32") for y in job.reductions]
 
     monkeypatch.setattr("amptool.kernels.epilogue.matmul.run", run)
     monkeypatch.setattr("amptool.kernels.fused._chip_obstacle", lambda *_: None)
@@ -306,7 +291,7 @@ def test_a_loop_saves_no_more_than_with_the_row_kernel(monkeypatch, fn):
         return sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(pullback) if y.ndim == 4)
 
     joined = saved()
-    monkeypatch.setattr(shapes, "DEEPEST", 0)
+    monkeypatch.setattr(activation, "DEEPEST", 0)
     assert 0 < joined <= saved()
 
 
@@ -352,13 +337,18 @@ def test_meshes(in_xla, monkeypatch, kind, split):
     expected = jax.grad(loss_of(fn), (0, 1))(p, x)
     explicit, types = kind == "Explicit", (AxisType[kind],) * 2
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), types, devices=jax.devices("cpu"))):
-        specs = {"gate": first, "up": first, "down": last, "bias": P(*first[1:])}
+        specs = {
+            "gate": first,
+            "up": first,
+            "down": last,
+            "bias": P() if explicit else P(*first[1:]),
+        }
         args = jax.device_put((p, x), (specs, tokens))
         step = functools.partial(jax.jit, out_shardings=(P(), (specs, tokens)))
         assert_close(step(loss)(*args)[1], expected)
         assert set(in_xla) == {(256, 128) if "model" in first else (128, 256)}
         new = moved_bytes(step(loss), *args)
-        monkeypatch.setattr(shapes, "DEEPEST", 0)
+        monkeypatch.setattr(activation, "DEEPEST", 0)
         jax.clear_caches()
         old = moved_bytes(step(loss), *args)
     assert all(new[op] <= old.get(op, 0) for op in new), (new, old)

@@ -1,7 +1,5 @@
 """The row kernel: interpreted and lowered on a CPU, and run on a GPU."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import loss_cases
@@ -13,28 +11,13 @@ from jax.sharding import AxisType
 from row_cases import ACTIVATIONS, NORMS, arguments, errors, model, with_gradients
 
 import amptool
-from amptool import devices
 from amptool.compat import HAS_MOSAIC_KERNELS
 from amptool.kernels.cross_entropy import on_hopper
-from amptool.transforms.rewrites import fusion
 
 pytestmark = pytest.mark.skipif(not HAS_MOSAIC_KERNELS, reason="needs jax 0.11.2")
 HOPPER = amptool.Device("hopper", platform="cuda", compute_capability=9.0)
 LOSS = "linear_cross_entropy"
 BF16 = eps("bfloat16")
-
-
-@pytest.fixture(params=["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
-def on_gpu(request, monkeypatch):
-    """Runs a test in Pallas's interpreter, and again on a GPU."""
-    if request.param == "gpu":
-        if devices.cuda_capabilities()[:1] != [9]:
-            pytest.skip("needs a Hopper GPU")
-    elif jax.default_backend() == "gpu" or jax.__version_info__ < (0, 12):
-        pytest.skip("is for a machine with no GPU, and jax 0.12's interpreter")
-    else:
-        monkeypatch.setattr(fusion, "FusedOp", functools.partial(fusion.FusedOp, interpret=True))
-    return request.param == "gpu"
 
 
 def name_of(case):

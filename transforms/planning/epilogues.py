@@ -14,8 +14,8 @@ import jax
 
 from ... import compat
 from ...kernels.dispatch import planned_target
-from ...kernels.epilogue.kernels import can_join
-from ...kernels.epilogue.shapes import Shape
+from ...kernels.epilogue.activation import can_join, gains
+from ...kernels.epilogue.job import Shape
 from ...kernels.fused import choose_kernel
 from ...kernels.rows.call import RowCall
 from ..ir.constants import Constants
@@ -76,7 +76,9 @@ def _can_join(planner: Planner, node: Node) -> bool:
     if not isinstance(call, RowCall) or call.op.name != "activation":
         return False
     # Inside a `shard_map`, the function's own numbers are operands too.
-    live = [i for i, x in enumerate(node.inputs) if x.aval.size > 1 or Constants().scalar(x) is None]
+    live = [
+        i for i, x in enumerate(node.inputs) if x.aval.size > 1 or Constants().scalar(x) is None
+    ]
     if not can_join(call.kernel, live):
         return False
     (y,) = node.outputs
@@ -109,9 +111,10 @@ def _gains(matmul: compat.Equation, matrix: Any) -> bool:
     x, y = matmul.invars[0], matmul.outvars[0]
     *rows, columns = matrix.aval.sharding.shard_shape(shape_of(matrix))
     if matrix is x:
-        return Shape(math.prod(rows), shape_of(y)[-1], columns).gains
+        return gains(Shape(math.prod(rows), shape_of(y)[-1], columns))
     depth = x.aval.sharding.shard_shape(shape_of(x))[-1]
-    return matrix is y and depth == shape_of(x)[-1] and Shape(math.prod(rows), depth, columns).gains
+    is_whole = depth == shape_of(x)[-1]
+    return matrix is y and is_whole and gains(Shape(math.prod(rows), depth, columns))
 
 
 def _may_save_matmuls(node: Node) -> bool:

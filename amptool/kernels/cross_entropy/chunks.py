@@ -104,7 +104,7 @@ class Chunks(Kernel):
         # XLA would cast and transpose the table anew for the first chunk.
         arrays[TABLE] = lax.optimization_barrier(arrays[TABLE])
 
-        run = jax.jit(lambda arrays: self._chunk(op, arrays, split))  # So that it is lowered once.
+        run = jax.jit(lambda arrays: self.chunk(op, arrays, split))  # So that it is lowered once.
 
         def step(sums: dict[int, Any], chunk: dict[int, Any]) -> Any:
             results, own = run([chunk.get(i, x) for i, x in enumerate(arrays)])
@@ -122,16 +122,21 @@ class Chunks(Kernel):
         )
         return results, [lax.slice((sums | gradients)[i], (0, 0), shapes[i]) for i in self.live]
 
-    def _chunk(self, op: FusedOp, arrays: Arrays, split: Axes) -> tuple[Arrays, dict[int, Any]]:
+    def chunk(self, op: FusedOp, arrays: Arrays, split: Axes) -> tuple[Arrays, dict[int, Any]]:
         """The results of some rows, and their float32 gradients."""
         hidden, table = arrays[HIDDEN], arrays[TABLE]
         logits = _matmul("rf,wf->rw", hidden, table, self.dtype_of_logits(table))
         results, slopes, gradients = self.row_pass(op, logits, arrays, split)
-        if HIDDEN in self.live:
-            gradients[HIDDEN] = _matmul("rw,wf->rf", slopes.astype(table.dtype), table)
-        if TABLE in self.live:
-            gradients[TABLE] = _matmul("rw,rf->wf", slopes.astype(table.dtype), hidden)
-        return results, gradients
+        return results, gradients | self.through_matmul(slopes, hidden, table)
+
+    def through_matmul(self, slopes: Any, hidden: Any, table: Any) -> dict[int, Any]:
+        """The gradients of those of the matmul's operands that are live."""
+        others = {HIDDEN: ("rw,wf->rf", table), TABLE: ("rw,rf->wf", hidden)}
+        return {
+            i: _matmul(subscripts, slopes.astype(table.dtype), other)
+            for i, (subscripts, other) in others.items()
+            if i in self.live
+        }
 
     def dtype_of_logits(self, table: Any) -> Any:
         return jnp.float32

@@ -1,6 +1,7 @@
-"""The loop over chunks of rows, with the row kernel in place of XLA's passes over the logits.
+"""The loop over chunks of rows, with kernels in place of XLA's passes over the logits.
 
-The kernel reads each row twice, and writes the logits' gradient where the logits were.
+A plain loss runs in the epilogue of the logits' matmul. For any other, the row kernel reads each
+row twice, and writes the logits' gradient where the logits were.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 
 from ... import compat, devices
 from ..dispatch import Live
+from ..epilogue.job import Shape
 from ..formula import F32, I32, Formula, apply, const, interned, position
 from ..functions import mosaic_obstacle
 from ..fused import Arrays, FusedOp
@@ -23,10 +25,13 @@ from ..rows.stages import Stages
 from ..rows.tiling import WIDEST_TILE
 from ..sharding import Axes
 from .chunks import Chunks, evenly, is_mapped, pulled_back
+from .factors import factors_of
+from .in_epilogue import Softmax
 from .rows import HIDDEN, TABLE, WORDS, RowProgram
 
 # A chunk's logits. Each chunk adds to the table's gradient, which is slow with few rows.
 MOST_BYTES, FEWEST_ROWS = 2**29, 1536
+DEEPEST = 8192
 ALIGNMENT = 64  # Of the rows and the words, for the matmuls and for the kernel's loads.
 
 
@@ -68,13 +73,34 @@ class ChunksOnHopper(Chunks):
     def padding(self, split: Axes) -> int:
         return 0 if split else -self.program.words % ALIGNMENT
 
+    def chunk(self, op: FusedOp, arrays: Arrays, split: Axes) -> tuple[Arrays, dict[int, Any]]:
+        hidden, table, *others = arrays
+        fits = Shape(*hidden.shape, len(table)).fits and hidden.shape[1] <= DEEPEST
+        if split or not fits or table.dtype != jnp.bfloat16:
+            return super().chunk(op, arrays, split)
+        (logits, *leaves), formulas = _read(self.program, self.live, _types_of(arrays))
+        count = len(self.program.results)
+        results, (slope, *rest) = formulas[:count], formulas[count:] or [None]
+        try:
+            factors = factors_of([*results, *rest], slope)
+        except Unreadable:
+            return super().chunk(op, arrays, split)
+        given = dict(zip(leaves, others, strict=True))
+        softmax = Softmax(factors, logits, given, hidden, table, self.program.words, op.interpret)
+        indices = [i for i in self.live if i not in (HIDDEN, TABLE)]
+        gradients = {i: softmax.at_label(g)[:, None] for i, g in zip(indices, rest, strict=True)}
+        if slope:
+            by_row, matrix = softmax.gradient(slope)
+            gradients |= self.through_matmul(matrix, (by_row * hidden).astype(table.dtype), table)
+            gradients |= {HIDDEN: by_row * gradients[HIDDEN]} if HIDDEN in gradients else {}
+        return list(map(softmax.at_label, results)), gradients
+
     def row_pass(
         self, op: FusedOp, logits: Any, arrays: Arrays, split: Axes
     ) -> tuple[Arrays, Any, dict[int, Any]]:
         if split:  # Only on an automatic mesh, where no plan can know.
             return super().row_pass(op, logits, arrays, split)
-        types = tuple(_Type(len(x) > 1, x.shape[1] > 1, x.dtype) for x in arrays)
-        (scores, *leaves), formulas = _read(self.program, self.live, types)
+        (scores, *leaves), formulas = _read(self.program, self.live, _types_of(arrays))
         if self.padding(split):
             formulas = _without_padding(formulas, self.program.words)
         others = [i for i in self.live if i not in (HIDDEN, TABLE)]
@@ -99,6 +125,10 @@ class _Type:
     has_rows: bool
     has_words: bool
     dtype: Any
+
+
+def _types_of(arrays: Arrays) -> tuple[_Type, ...]:
+    return tuple(_Type(len(x) > 1, x.shape[1] > 1, x.dtype) for x in arrays)
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,1 +1,1 @@
-"""An activation function in the epilogues of the matmuls beside it."""
+"""A matmul that evaluates formulas in its epilogue, and the activation functions that use it."""

@@ -19,7 +19,7 @@ from ... import compat
 from .. import dispatch
 from ..fused import FusedOp, Labels
 from ..rows.formulas import COLUMNS
-from .kernels import DEPTH, AfterMatmul, BeforeMatmul
+from .activation import DEPTH, AfterMatmul, BeforeMatmul
 
 
 class Matmul(NamedTuple):
@@ -40,7 +40,10 @@ class Matmul(NamedTuple):
     def tangents(self, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         """The terms of the product's tangent."""
         (x, weights), (dx, dweights) = primals, tangents
-        sides = (lambda x: self.apply(x, weights), x, dx), (functools.partial(self.apply, x), weights, dweights)
+        sides = (
+            (lambda x: self.apply(x, weights), x, dx),
+            (functools.partial(self.apply, x), weights, dweights),
+        )
         with compat.context_of(self.eqn):
             return [jax.jvp(fn, (at,), (d,))[1] for fn, at, d in sides if _moves(d)]
 

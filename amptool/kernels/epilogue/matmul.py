@@ -1,4 +1,4 @@
-"""A matmul whose epilogue evaluates formulas on each tile, before the tile leaves the registers.
+"""A matmul that evaluates formulas on each tile of its result, while that is in registers.
 
 Each block stays on its multiprocessor, and has three warpgroups. One loads the operands. The other
 two take the tiles in turn, so that one multiplies while the other is in its epilogue.
@@ -9,143 +9,109 @@ neighbour wrote, and leaves that part out of sums.
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ... import devices
 from .. import mosaic
-from ..formula import F32, Formula, evaluate
-from .shapes import HEIGHT, STEP, Shape
+from ..formula import BOOL, F32, I32
+from ..rows.formulas import ROWS, SUM
+from .job import BAND, BUFFERS, HEIGHT, STEP, WORKERS, Job
+from .squares import Corner, Epilogue, Memory
 
-WORKERS = 2  # The warpgroups that multiply. The next one loads.
-BUFFERS = 4  # For each worker's epilogue, of one square each.
-_OPERAND_BYTES = 160 * 1024  # What those buffers leave of a block's shared memory.
-_BAND = 3072  # Tiles go down this many columns together, whose weights then stay in the cache.
-_SIDE = mosaic.ROWS
+Arrays = list[Any]
 
 
-def run(
-    x: Any,
-    weights: Any,
-    transposed: bool,
-    product: Formula,
-    given: Mapping[Formula, Any],
-    outputs: Sequence[Formula],
-    summed: Sequence[Formula],
-    interpret: bool,
-) -> tuple[list[Any], list[Any]]:
-    """The 16-bit matrix of each output, and the float32 sum over the rows of those in `summed`.
+def run(job: Job, x: Any, weights: Any, inputs: Arrays, interpret: bool) -> tuple[Arrays, Arrays]:
+    """The job's outputs, and its reductions. An input that is no matrix has one axis."""
+    types = [jax.ShapeDtypeStruct((job.shape.rows, job.shape.columns), x.dtype)] * len(job.outputs)
+    arrays = _launch(job, [x, weights, *inputs], types, interpret)
+    return arrays[: len(types)], _reduced(job, arrays[len(types) :])
 
-    Args:
-        x, weights: Two matrices. The weights have their columns first if they are `transposed`.
-        product: The leaf that stands for their product.
-        given: For each other leaf, a matrix like the product, or a vector: a row, or one number.
+
+def run_if(
+    wanted: Any, outputs: Arrays, job: Job, x: Any, weights: Any, inputs: Arrays, interpret: bool
+) -> tuple[Arrays, Arrays]:
+    """`run` over earlier outputs. Unless it is `wanted`, they stay, and the reductions are junk.
+
+    Unlike a `cond`, this does not make the host wait for the device.
     """
-    shape = Shape(*x.shape, weights.shape[not transposed])
-    matrices = tuple(leaf for leaf in given if given[leaf].ndim == 2)
-    width = shape.tile_width(reads_matrix=bool(matrices))
-    job = _Job(shape, width, transposed, product, matrices, tuple(outputs), tuple(summed))
+    flag = wanted.astype(I32).reshape(1)
 
-    def matmul_with_epilogue(*refs: Any, **scratch: Any) -> None:
-        rest = iter(refs[2:])
-        named = (dict(zip(keys, rest, strict=False)) for keys in (given, outputs, summed))
-        block = _Block(job, *refs[:2], *named, **scratch)
+    def overwrite(refs: Arrays) -> Arrays:
+        return _launch(job, [flag, x, weights, *inputs, *refs], [], interpret, has_flag=True)
+
+    outputs, parts = mosaic.in_place(overwrite, outputs, interpret)
+    return outputs, _reduced(job, parts)
+
+
+def _reduced(job: Job, parts: Arrays) -> Arrays:
+    pairs = zip(job.reductions, parts, strict=True)
+    return [each.sum(0) if y.op == SUM else each.max(0) for y, each in pairs]
+
+
+def _launch(
+    job: Job, arrays: Arrays, types: Sequence[Any], interpret: bool, has_flag: bool = False
+) -> Arrays:
+    """Arrays of the `types`, then each tile's part of each reduction."""
+
+    def matmul_with_epilogue(*refs: Any, buffers: Any, fetched: Any, **scratch: Any) -> None:
+        x, weights, *others = refs[has_flag:]
+        rest = iter(others)
+        groups = job.inputs, job.outputs, job.reductions
+        memory = Memory(*({key: next(rest) for key in keys} for keys in groups), buffers, fetched)
+        tiles = lax.div(job.tiles - lax.axis_index("block") + (job.blocks - 1), job.blocks)
+        block = _Block(job, tiles * refs[0][0] if has_flag else tiles, x, weights, **scratch)
         worker = lax.axis_index("warpgroup")
         pl.when(worker == WORKERS)(functools.partial(block.load_operands, interpret))
-        pl.when(worker < WORKERS)(functools.partial(block.work, worker, interpret))
+        pl.when(worker < WORKERS)(functools.partial(block.work, worker, memory, interpret))
 
-    types = [jax.ShapeDtypeStruct((shape.rows, shape.columns), x.dtype)] * len(outputs)
-    types += [jax.ShapeDtypeStruct((job.grid[0], shape.columns), F32)] * len(summed)
+    (rows, _, columns), (down, across) = job.shape, job.grid
+    shapes = ((down, columns) if y.param == ROWS else (across, rows) for y in job.reductions)
+    types = [*types, *(jax.ShapeDtypeStruct(shape, F32) for shape in shapes)]
     options: Any = {"approximate": True, "warpgroups": WORKERS + 1, "reduction_bytes": 0}
+    options["scratch"] = _scratch(job, arrays[has_flag].dtype)
     with jax.enable_x64(False):  # Python's integers must be int32, as a block's index is.
-        scratch = job.scratch(x.dtype)
-        call = mosaic.launch(
-            matmul_with_epilogue, job.blocks, types, interpret, scratch=scratch, **options
-        )
-        results = call(x, weights, *given.values())
-    return list(results[: len(outputs)]), [parts.sum(0) for parts in results[len(outputs) :]]
+        call = mosaic.launch(matmul_with_epilogue, job.blocks, types, interpret, **options)
+        return list(call(*(x.astype(I32) if x.dtype == BOOL else x for x in arrays)))
+
+
+def _scratch(job: Job, dtype: Any) -> dict[str, Any]:
+    weights = (job.width, STEP) if job.transposed else (STEP, job.width)
+    fetches = max(len(job.matrices), 1)
+    return {
+        "x_stages": mosaic.matmul_buffer((job.stages, HEIGHT, STEP), dtype),
+        "weight_stages": mosaic.matmul_buffer((job.stages, *weights), dtype),
+        "buffers": mosaic.matmul_buffer((WORKERS * BUFFERS, *mosaic.SQUARE), dtype),
+        # A warpgroup has to see every phase of a barrier, so each worker has its own.
+        "filled": plgpu.Barrier(num_arrivals=2, num_barriers=WORKERS * job.stages),
+        "emptied": plgpu.Barrier(num_barriers=job.stages),
+        "turns": plgpu.Barrier(num_barriers=WORKERS),
+        "fetched": plgpu.Barrier(num_arrivals=fetches, num_barriers=WORKERS * job.slots),
+    }
 
 
 @dataclasses.dataclass(frozen=True)
-class _Job:
-    """What is known before the launch. An epilogue takes its tile one square at a time."""
-
-    shape: Shape
-    width: int
-    transposed: bool
-    product: Formula
-    matrices: tuple[Formula, ...]
-    outputs: tuple[Formula, ...]
-    summed: tuple[Formula, ...]
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        return -(-self.shape.rows // HEIGHT), -(-self.shape.columns // self.width)
-
-    @property
-    def tiles(self) -> int:
-        return self.grid[0] * self.grid[1]
-
-    @property
-    def blocks(self) -> int:
-        return min(devices.multiprocessors(), self.tiles)
-
-    @property
-    def stages(self) -> int:
-        """How many steps' operands are in shared memory at once."""
-        return _OPERAND_BYTES // (2 * STEP * (HEIGHT + self.width))
-
-    @property
-    def slots(self) -> int:
-        """How many squares a worker has buffers for. Outputs take the buffers of inputs."""
-        return BUFFERS // max(len(self.matrices), len(self.outputs))
-
-    @property
-    def squares(self) -> list[tuple[int, int]]:
-        return [(i, j) for j in range(0, self.width, _SIDE) for i in range(0, HEIGHT, _SIDE)]
-
-    def scratch(self, dtype: Any) -> dict[str, Any]:
-        weights = (self.width, STEP) if self.transposed else (STEP, self.width)
-        inputs = max(len(self.matrices), 1)
-        return {
-            "x_stages": mosaic.matmul_buffer((self.stages, HEIGHT, STEP), dtype),
-            "weight_stages": mosaic.matmul_buffer((self.stages, *weights), dtype),
-            "buffers": mosaic.matmul_buffer((WORKERS * BUFFERS, *mosaic.SQUARE), dtype),
-            # A warpgroup has to see every phase of a barrier, so each worker has its own.
-            "filled": plgpu.Barrier(num_arrivals=2, num_barriers=WORKERS * self.stages),
-            "emptied": plgpu.Barrier(num_barriers=self.stages),
-            "turns": plgpu.Barrier(num_barriers=WORKERS),
-            "fetched": plgpu.Barrier(num_arrivals=inputs, num_barriers=WORKERS * self.slots),
-        }
-
-
-@dataclasses.dataclass
 class _Block:
-    """One block's refs. It numbers its own tiles from 0, and the steps of their sums likewise."""
+    """One block's matmuls. It numbers its own `tiles` from 0, and their steps likewise."""
 
-    job: _Job
+    job: Job
+    tiles: Any
     x: Any
     weights: Any
-    reads: dict[Formula, Any]
-    writes: dict[Formula, Any]
-    sums: dict[Formula, Any]
     x_stages: Any
     weight_stages: Any
-    buffers: Any
     filled: Any
     emptied: Any
     turns: Any
-    fetched: Any
 
-    def __post_init__(self) -> None:
-        self.index, self.steps = lax.axis_index("block"), self.job.shape.depth // STEP
-        self.tiles = lax.div(self.job.tiles - self.index + (self.job.blocks - 1), self.job.blocks)
+    @property
+    def steps(self) -> int:
+        return self.job.shape.depth // STEP
 
     def load_operands(self, interpret: bool) -> None:
         job = self.job
@@ -154,8 +120,8 @@ class _Block:
 
         @pl.loop(0, self.tiles)
         def _(tile: Any) -> None:
-            _, row, column = self._corner(tile)
-            rows, columns = pl.ds(row, HEIGHT), pl.ds(column, job.width)
+            corner = self._corner(tile)
+            rows, columns = pl.ds(corner.row, HEIGHT), pl.ds(corner.column, job.width)
 
             @pl.loop(0, self.steps)
             def _(k: Any) -> None:
@@ -171,14 +137,14 @@ class _Block:
         used = lax.min(self.tiles * self.steps, job.stages)
         pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.emptied.at[stage]))
 
-    def work(self, worker: Any, interpret: bool) -> None:
+    def work(self, worker: Any, memory: Memory, interpret: bool) -> None:
         if not interpret:
             plgpu.set_max_registers(240, action="increase")
 
         @pl.loop(0, lax.div(self.tiles - worker + (WORKERS - 1), WORKERS))
         def _(i: Any) -> None:
             tile = i * WORKERS + worker
-            epilogue = _Epilogue(self, worker, *self._corner(tile))
+            epilogue = Epilogue(self.job, memory, worker, self._corner(tile))
             epilogue.prepare()
             multiply = functools.partial(self._multiply, worker, tile)
             epilogue.finish(mosaic.with_accumulator((HEIGHT, self.job.width), multiply))
@@ -204,92 +170,12 @@ class _Block:
         plgpu.barrier_arrive(self.emptied.at[stage_of(self.steps - 1)])
         return product
 
-    def _corner(self, tile: Any) -> tuple[Any, Any, Any]:
-        """Which row of tiles a tile is in, and its first row and column."""
+    def _corner(self, tile: Any) -> Corner:
         job, (rows, _, columns) = self.job, self.job.shape
-        band = min(_BAND // job.width, job.grid[1])
-        i, j = plgpu.planar_snake(tile * job.blocks + self.index, job.grid, 1, band)
-        return i, lax.min(i * HEIGHT, rows - HEIGHT), lax.min(j * job.width, columns - job.width)
-
-
-@dataclasses.dataclass
-class _Epilogue:
-    """One tile's way out. Its squares are numbered down each column in turn."""
-
-    block: _Block
-    worker: Any
-    tile_row: Any
-    row: Any
-    column: Any
-
-    def prepare(self) -> None:
-        """Starts to load the first squares of the inputs."""
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        for square in range(self.block.job.slots):
-            self._fetch(square)
-
-    def finish(self, product: Any) -> None:
-        block, job = self.block, self.block.job
-        vectors = {leaf: ref for leaf, ref in block.reads.items() if leaf not in job.matrices}
-        for square, (i, j) in enumerate(job.squares):
-            columns = pl.ds(self.column + j, _SIDE)
-            if i == 0:
-                shared = {
-                    leaf: ref[0] if ref.shape == (1,) else mosaic.spread(ref.at[columns], 1)
-                    for leaf, ref in vectors.items()
-                }
-                totals = dict.fromkeys(job.summed, 0.0)
-            values = {job.product: product[i : i + _SIDE, j : j + _SIDE], **shared}
-            values = {leaf: x.astype(F32) for leaf, x in (values | self._inputs(square)).items()}
-            self._store(square, [evaluate(y, values, values.__getitem__) for y in job.outputs])
-            for y in job.summed:
-                totals[y] += self._sum(square, job.outputs.index(y))
-                if i + _SIDE == HEIGHT:
-                    mosaic.store_plainly(block.sums[y].at[self.tile_row, columns], totals[y])
-
-    def _fetch(self, square: int) -> None:
-        for n, leaf in enumerate(self.block.job.matrices):
-            source = self._part(self.block.reads[leaf], square)
-            plgpu.copy_gmem_to_smem(source, self._buffer(square, n), self._barrier(square))
-
-    def _inputs(self, square: int) -> dict[Formula, Any]:
-        matrices = self.block.job.matrices
-        if matrices:
-            plgpu.barrier_wait(self._barrier(square))
-        return {leaf: mosaic.read(self._buffer(square, n)) for n, leaf in enumerate(matrices)}
-
-    def _store(self, square: int, results: Sequence[Any]) -> None:
-        job = self.block.job
-        if not job.matrices:
-            plgpu.wait_smem_to_gmem(job.slots - 1, wait_read_only=True)
-        elif 0 < square <= len(job.squares) - job.slots:  # The last square's slot is free by now.
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            self._fetch(square - 1 + job.slots)
-        buffers = [self._buffer(square, n) for n in range(len(results))]
-        for buffer, result in zip(buffers, results, strict=True):
-            buffer[...] = result.astype(buffer.dtype)
-        plgpu.commit_smem()
-        for buffer, ref in zip(buffers, self.block.writes.values(), strict=True):
-            target = self._part(ref, square)
-            plgpu.copy_smem_to_gmem(buffer, target, commit_group=buffer is buffers[-1])
-
-    def _sum(self, square: int, output: int) -> Any:
-        """Sums the rows of a stored square. Read transposed, each column lies within one warp."""
-        job = self.block.job
-        terms = mosaic.read(self._buffer(square, output).transpose((1, 0))).astype(F32)
-        if job.shape.rows % HEIGHT:
-            first = self.tile_row * HEIGHT - self.row - job.squares[square][0]
-            terms = jnp.where(mosaic.iota(1) >= first, terms, 0)
-        return terms.sum(1)
-
-    def _part(self, ref: Any, square: int) -> Any:
-        i, j = self.block.job.squares[square]
-        return ref.at[pl.ds(self.row + i, _SIDE), pl.ds(self.column + j, _SIDE)]
-
-    def _buffer(self, square: int, n: int) -> Any:
-        slots = self.block.job.slots
-        return self.block.buffers.at[self.worker * BUFFERS + n * slots + square % slots]
-
-    def _barrier(self, square: int) -> Any:
-        slots = self.block.job.slots
-        return self.block.fetched.at[self.worker * slots + square % slots]
+        band = min(BAND // job.width, job.grid[1])
+        i, j = plgpu.planar_snake(tile * job.blocks + lax.axis_index("block"), job.grid, 1, band)
+        row, column = (
+            lax.min(i * HEIGHT, rows - HEIGHT),
+            lax.min(j * job.width, columns - job.width),
+        )
+        return Corner(i, j, row, column)

@@ -215,7 +215,7 @@ class Region:
     def _rebuilt(self, x: Labelled, frame: Frame, moves: int, calls: set[Node]) -> Term | Operand:
         """An array as large as the logits in terms of small ones, as `one_hot` makes it."""
         operand = Operand(*x, frame, moves)
-        if not (operand.rows and operand.last):
+        if not (operand.last and (operand.rows or x.op == "iota")):
             return operand
         require(x.op and x.op != LINK, _STORED)
         node, axis = x.node, x.labels.index(WORDS)

@@ -16,10 +16,17 @@ from ..formula import F32, Formula
 from ..fused import Arrays, FusedOp, Kernel, Splits
 from ..rows.formulas import MATRIX, REDUCTIONS, ROWS, SUM, extent_of, reduction, steps_of
 from ..rows.kernel import RowKernel
-from .shapes import Shape
+from .job import Job, Shape
 
 DEPTH = "summed axes"
 MOST_MATRICES = 2  # Shared memory has no room for more.
+# With fewer elements, the chip has too few tiles. With longer sums, cuBLAS's lead takes the gain.
+FEWEST_ELEMENTS, DEEPEST = 2**22 + 2**21, 2048
+
+
+def gains(shape: Shape) -> bool:
+    """Whether one kernel is faster than cuBLAS and the row kernel."""
+    return shape.fits and shape.rows * shape.columns >= FEWEST_ELEMENTS and shape.depth <= DEEPEST
 
 
 def can_join(kernel: RowKernel, live: Iterable[int]) -> bool:
@@ -30,7 +37,7 @@ def can_join(kernel: RowKernel, live: Iterable[int]) -> bool:
     if len(kernel.results) != 1 or any(x.dtype != F32 for x in kernel.operands):
         return False
     extents = list(map(extent_of, kernel.operands))
-    slopes = [g for g, extent in zip(kernel.gradients, extents, strict=True) if g and ROWS in extent]
+    slopes = [g for i, g in enumerate(kernel.gradients) if g and ROWS in extents[i]]
     outputs = [*kernel.results, *slopes]
     known = {*slopes, *(reduction(SUM, slope, ROWS) for slope in slopes)}
     return (
@@ -66,9 +73,8 @@ class _Joined(Kernel):
     def obstacle(self, op: FusedOp, capability: float) -> str | None:
         return self.rows.obstacle(self.activation, capability)
 
-    def _gains(self, x: Any, weights: Any) -> bool:
-        rows, columns = math.prod(x.shape[:-1]), weights.shape[not self.transposed]
-        return Shape(rows, x.shape[-1], columns).gains
+    def _shape(self, x: Any, weights: Any) -> Shape:
+        return Shape(math.prod(x.shape[:-1]), x.shape[-1], weights.shape[not self.transposed])
 
     def _in_xla(self, x: Any, weights: Any) -> Any:
         return jnp.tensordot(x, weights, (-1, int(self.transposed)))
@@ -79,7 +85,7 @@ class _Joined(Kernel):
         product: Formula,
         arrays: Mapping[Formula, Any],
         outputs: Sequence[Formula],
-        summed: Sequence[Formula] = (),
+        sums: Sequence[Formula] = (),
     ) -> tuple[list[Any], list[Any]]:
         from .matmul import run  # Mosaic GPU is slow to import.
 
@@ -90,9 +96,11 @@ class _Joined(Kernel):
             for leaf, array in arrays.items()
             if leaf in needed
         }
-        flat, interpret = lax.collapse(x, 0, -1), self.activation.interpret
-        ys, sums = run(flat, weights, self.transposed, product, given, outputs, summed, interpret)
-        return [y.reshape(*x.shape[:-1], -1) for y in ys], sums
+        formulas = product, tuple(given), tuple(outputs), tuple(sums)
+        job = Job(self._shape(x, weights), self.transposed, *formulas)
+        interpret = self.activation.interpret
+        ys, totals = run(job, lax.collapse(x, 0, -1), weights, list(given.values()), interpret)
+        return [y.reshape(*x.shape[:-1], -1) for y in ys], totals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +115,7 @@ class AfterMatmul(_Joined):
 
     def forward(self, op: FusedOp, operands: Arrays, splits: Splits) -> Arrays:
         x, weights, *others = operands
-        if not self._gains(x, weights):
+        if not gains(self._shape(x, weights)):
             others.insert(self.index, product := self._in_xla(x, weights))
             (result,) = self.rows.forward(self.activation, others, splits)
             return [result, product][: len(op.result_types)]
@@ -135,21 +143,21 @@ class BeforeMatmul(_Joined):
         splits: Splits,
     ) -> Arrays:
         (*inputs, weights), (cotangent,), rows = operands, cotangents, self.rows
-        if not (self._gains(cotangent, weights) and can_join(rows, live)):
+        if not (gains(self._shape(cotangent, weights)) and can_join(rows, live)):
             slope = self._in_xla(cotangent, weights)
             return rows.backward(self.activation, inputs, [None], [slope], live, splits)
         wanted: list[Any] = [rows.gradients[i] for i in live]
-        summed = list(dict.fromkeys(y.args[0] for y in wanted if y.op == SUM))
-        written = list(dict.fromkeys([*(y for y in wanted if y.op != SUM), *summed]))
+        sums = list(dict.fromkeys(y for y in wanted if y.op == SUM))
+        written = list(dict.fromkeys(y.args[0] if y in sums else y for y in wanted))
         arrays = dict(zip(rows.operands, inputs, strict=True))
         factors, product = (cotangent, weights), rows.cotangents[0]
-        matrices, sums = self._in_epilogue(factors, product, arrays, written, summed)
+        matrices, totals = self._in_epilogue(factors, product, arrays, written, sums)
 
         def gradient(i: int, y: Formula) -> Any:
             if y.op != SUM:
                 return matrices[written.index(y)]
             sharers = sharding.axes_that_share(self.activation, i, splits)
-            total = sharding.summed(sums[summed.index(y.args[0])], sharers)
+            total = sharding.summed(totals[sums.index(y)], sharers)
             return total.reshape(inputs[i].shape).astype(inputs[i].dtype)
 
         return list(map(gradient, live, wanted))
