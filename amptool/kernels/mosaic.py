@@ -30,10 +30,12 @@ def launch(
     approximate: bool = False,
     reduction_bytes: int = 2048,
     warpgroups: int | None = None,
+    cluster: int = 1,
 ) -> Any:
     """`body` as a function of arrays, run by `blocks` blocks along the axis "block".
 
-    A block that has several `warpgroups` has them along the axis "warpgroup".
+    A block that has several `warpgroups` has them along the axis "warpgroup". With a `cluster`,
+    each of the `blocks` stands for that many, along the axis "cluster".
     """
     # Lane semantics lowers some 20 times faster than the default. The automatic barriers must
     # stay on, because the lanes share scalars and reuse shared memory.
@@ -45,6 +47,8 @@ def launch(
         scratch_types=scratch,  # type: ignore[call-arg, unused-ignore]
         grid=(blocks,),
         grid_names=("block",),
+        cluster=(cluster,) if cluster > 1 else (),
+        cluster_names=("cluster",) if cluster > 1 else (),
         num_threads=warpgroups,
         thread_name="warpgroup" if warpgroups else None,
         compiler_params=plgpu.CompilerParams(

@@ -17,5 +17,5 @@ def on_gpu(request, monkeypatch):
         pytest.skip("is for a machine with no GPU, and jax 0.12's interpreter")
     else:
         monkeypatch.setattr(fusion, "FusedOp", functools.partial(fusion.FusedOp, interpret=True))
-        monkeypatch.setattr(devices, "multiprocessors", lambda: 1)  # So a block has many tiles.
+        monkeypatch.setattr(devices, "multiprocessors", lambda: 2)  # So a block has many tiles.
     return request.param == "gpu"

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from math import erfc
 from unittest import mock
 
 import jax
@@ -126,6 +127,7 @@ def test_spellings(on_gpu, any_size, fn):
     [
         (gelu, (1, 128), 64, 128, "OD", "float16"),
         (gelu, (3, 88), 448, 320, "O1", "bfloat16"),
+        (gelu, (3, 88), 1088, 256, "O2", "bfloat16"),
         (swiglu, (1, 136), 1088, 256, "OD", "bfloat16"),
         (geglu_with_biases, (1, 136), 1088, 448, "O2", "float16"),
     ],
@@ -139,6 +141,27 @@ def test_with_no_gradient(on_gpu, any_size):
     args = arguments((8, 2047), 256, 1024) if on_gpu else arguments()
     for fn in gelu, swiglu:
         assert max(errors(wrap(fn)(*args), fn(*args))) < eps("bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("fn", "gate"),
+    [
+        (jax.nn.silu, lambda x: 1 / (1 + np.exp(-x))),
+        (
+            functools.partial(jax.nn.gelu, approximate=False),
+            lambda x: np.vectorize(erfc)(-x / 2**0.5) / 2,
+        ),
+    ],
+)
+def test_each_number_is_within_the_stated_error(on_gpu, any_size, fn, gate):
+    x = np.float16(np.r_[np.linspace(-12, 12, 128 * 128 - 2), -6e4, 6e4]).reshape(128, 128)
+    wrapped = wrap(lambda x, eye: fn(x @ eye) @ eye, dtype="float16")
+    args, x = (np.float32(x), np.eye(128, dtype="float32")), np.float64(x)
+    assert planned(wrapped, *args) == 2
+    with np.errstate(over="ignore"):
+        expected = x * gate(x)
+    limits = eps("float16") * abs(expected) + 2.5e-5 * np.minimum(abs(x), 12)
+    assert np.all(abs(wrapped(*args) - expected) <= limits)
 
 
 def test_a_nan_stays_in_its_row(on_gpu, any_size):

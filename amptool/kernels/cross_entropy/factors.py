@@ -54,8 +54,6 @@ def factors_of(by_row: Sequence[Formula], gradient: Formula | None) -> Factors:
     if len(labels) != 1 or len(scores) != 1 or not any(x.op == SHIFTED_SUM for x in steps):
         raise Unreadable("it is not one softmax and one label")
     (label,), (score,) = labels, scores
-    if any(x.op == "erf" for x in score.walk()):
-        raise Unreadable("the epilogue's erf is too coarse for a softmax")
     leaves = (x for x in steps if x.op == "term")
     is_plain = label.dtype == I32 and not _has_reduction(label) and not _has_reduction(score)
     if not is_plain or any(COLUMNS in extent_of(x) for x in (label, *by_row)):

@@ -85,11 +85,11 @@ class Softmax:
             return [arrays[x].ravel() for x in job.inputs]
 
         guess = _finite(score + MARGIN)
-        outputs, (total, largest) = matmul.run(job, *operands, inputs(guess), self.interpret)
+        outputs, (largest, total) = matmul.run(job, *operands, inputs(guess), self.interpret)
         self._largest = jnp.maximum(largest, score)
         self._shift = shift = _finite(self._largest)
         failed = ~jnp.all(total <= LARGEST_SUM)
-        again = dataclasses.replace(job, reductions=job.reductions[:1]), *operands, inputs(shift)
+        again = dataclasses.replace(job, reductions=job.reductions[1:]), *operands, inputs(shift)
         self._outputs, (exact,) = matmul.run_if(failed, outputs, *again, self.interpret)
         self._values[GUESS] = guess = jnp.where(failed, shift, guess)
         others = jnp.where(failed, exact, total) * jnp.exp(guess - shift)
@@ -105,7 +105,7 @@ class Softmax:
         outputs = [substitute(matrix, {WEIGHTS: weights})] if matrix else []
         if is_padded and matrix != WEIGHTS:
             outputs = [apply("select_n", counts, const(0), y) for y in outputs]
-        reductions = interned(SUM, F32, (weights,), COLUMNS), interned(MAX, F32, (scores,), COLUMNS)
+        reductions = interned(MAX, F32, (scores,), COLUMNS), interned(SUM, F32, (weights,), COLUMNS)
         needed = frozenset().union(*(y.leaves for y in (weights, *outputs)))
         inputs = tuple(x for x in (*self.arrays, GUESS, _COLUMN) if x in needed)
         shape = Shape(*self.hidden.shape, len(self.table))

@@ -1,6 +1,7 @@
 """What one launch of the matmul kernel computes, and how it divides the work."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 from ... import devices
@@ -9,6 +10,7 @@ from ..rows.formulas import MATRIX, extent_of
 
 HEIGHT, STEP = 128, 64  # A tile's rows, and how far one step takes its sums.
 NARROW, WIDE = 128, 192  # A tile's columns.
+SHORT = 1024  # With sums no longer than this, the epilogue sets the pace.
 SIDE = 64  # An epilogue takes its tile in squares.
 WORKERS = 2  # The warpgroups that multiply.
 BUFFERS = 4  # The squares that each has in shared memory.
@@ -55,20 +57,31 @@ class Job:
     @property
     def width(self) -> int:
         """A wide tile multiplies faster. A narrow one has buffers for all of an input."""
-        is_short = self.matrices and self.shape.depth <= 1024
+        is_short = self.matrices and self.shape.depth <= SHORT
         return NARROW if is_short or self.shape.columns < WIDE else WIDE
 
     @property
+    def sharers(self) -> int:
+        """How many blocks take tiles below one another, and load their weights together.
+
+        That ties them to one pace, which loses more than it gains if they wait for inputs.
+        """
+        return 2 if self.shape.depth > SHORT and not self.matrices else 1
+
+    @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.shape.rows // HEIGHT), -(-self.shape.columns // self.width)
+        """How many of a cluster's tiles the result has, down and across."""
+        rows, _, columns = self.shape
+        return -(-rows // (HEIGHT * self.sharers)), -(-columns // self.width)
 
     @property
-    def tiles(self) -> int:
-        return self.grid[0] * self.grid[1]
+    def band(self) -> int:
+        """How many columns of tiles are worked through together, so that the cache serves them."""
+        return min(BAND // self.width, self.grid[1])
 
     @property
-    def blocks(self) -> int:
-        return min(devices.multiprocessors(), self.tiles)
+    def clusters(self) -> int:
+        return min(devices.multiprocessors() // self.sharers, math.prod(self.grid))
 
     @property
     def stages(self) -> int:

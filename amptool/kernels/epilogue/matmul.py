@@ -19,8 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
 from ..formula import BOOL, F32, I32
-from ..rows.formulas import ROWS, SUM
-from .job import BAND, BUFFERS, HEIGHT, STEP, WORKERS, Job
+from ..rows.formulas import COLUMNS, ROWS, SUM
+from .job import BUFFERS, HEIGHT, STEP, WORKERS, Job
 from .squares import Corner, Epilogue, Memory
 
 Arrays = list[Any]
@@ -64,19 +64,19 @@ def _launch(
         rest = iter(others)
         groups = job.inputs, job.outputs, job.reductions
         memory = Memory(*({key: next(rest) for key in keys} for keys in groups), buffers, fetched)
-        tiles = lax.div(job.tiles - lax.axis_index("block") + (job.blocks - 1), job.blocks)
+        tiles = lax.div(down * across - lax.axis_index("block") + (job.clusters - 1), job.clusters)
         block = _Block(job, tiles * refs[0][0] if has_flag else tiles, x, weights, **scratch)
         worker = lax.axis_index("warpgroup")
         pl.when(worker == WORKERS)(functools.partial(block.load_operands, interpret))
         pl.when(worker < WORKERS)(functools.partial(block.work, worker, memory, interpret))
 
     (rows, _, columns), (down, across) = job.shape, job.grid
-    shapes = ((down, columns) if y.param == ROWS else (across, rows) for y in job.reductions)
-    types = [*types, *(jax.ShapeDtypeStruct(shape, F32) for shape in shapes)]
+    shapes = {ROWS: (down * job.sharers, columns), COLUMNS: (across, rows)}
+    types = [*types, *(jax.ShapeDtypeStruct(shapes[y.param], F32) for y in job.reductions)]
     options: Any = {"approximate": True, "warpgroups": WORKERS + 1, "reduction_bytes": 0}
-    options["scratch"] = _scratch(job, arrays[has_flag].dtype)
+    options |= {"cluster": job.sharers, "scratch": _scratch(job, arrays[has_flag].dtype)}
     with jax.enable_x64(False):  # Python's integers must be int32, as a block's index is.
-        call = mosaic.launch(matmul_with_epilogue, job.blocks, types, interpret, **options)
+        call = mosaic.launch(matmul_with_epilogue, job.clusters, types, interpret, **options)
         return list(call(*(x.astype(I32) if x.dtype == BOOL else x for x in arrays)))
 
 
@@ -89,7 +89,9 @@ def _scratch(job: Job, dtype: Any) -> dict[str, Any]:
         "buffers": mosaic.matmul_buffer((WORKERS * BUFFERS, *mosaic.SQUARE), dtype),
         # A warpgroup has to see every phase of a barrier, so each worker has its own.
         "filled": plgpu.Barrier(num_arrivals=2, num_barriers=WORKERS * job.stages),
-        "emptied": plgpu.Barrier(num_barriers=job.stages),
+        "emptied": plgpu.ClusterBarrier(collective_axes=("cluster",), num_barriers=job.stages)
+        if job.sharers > 1
+        else plgpu.Barrier(num_barriers=job.stages),
         "turns": plgpu.Barrier(num_barriers=WORKERS),
         "fetched": plgpu.Barrier(num_arrivals=fetches, num_barriers=WORKERS * job.slots),
     }
@@ -114,7 +116,7 @@ class _Block:
         return self.job.shape.depth // STEP
 
     def load_operands(self, interpret: bool) -> None:
-        job = self.job
+        job, shared = self.job, "cluster" if self.job.sharers > 1 else None
         if not interpret:
             plgpu.set_max_registers(24, action="decrease")
 
@@ -131,9 +133,11 @@ class _Block:
                 filled = self.filled.at[lax.rem(tile, WORKERS) * job.stages + stage]
                 weights = self.weights.at[(columns, depth) if job.transposed else (depth, columns)]
                 plgpu.copy_gmem_to_smem(self.x.at[rows, depth], self.x_stages.at[stage], filled)
-                plgpu.copy_gmem_to_smem(weights, self.weight_stages.at[stage], filled)
+                plgpu.copy_gmem_to_smem(
+                    weights, self.weight_stages.at[stage], filled, collective_axes=shared
+                )
 
-        # A kernel must not end with an arrival that nobody has waited for.
+        # A block must not end while another may still arrive at its barriers.
         used = lax.min(self.tiles * self.steps, job.stages)
         pl.loop(0, used)(lambda stage: plgpu.barrier_wait(self.emptied.at[stage]))
 
@@ -172,10 +176,8 @@ class _Block:
 
     def _corner(self, tile: Any) -> Corner:
         job, (rows, _, columns) = self.job, self.job.shape
-        band = min(BAND // job.width, job.grid[1])
-        i, j = plgpu.planar_snake(tile * job.blocks + lax.axis_index("block"), job.grid, 1, band)
-        row, column = (
-            lax.min(i * HEIGHT, rows - HEIGHT),
-            lax.min(j * job.width, columns - job.width),
-        )
-        return Corner(i, j, row, column)
+        index = tile * job.clusters + lax.axis_index("block")
+        i, j = plgpu.planar_snake(index, job.grid, 1, job.band)
+        i = i * job.sharers + lax.axis_index("cluster") if job.sharers > 1 else i
+        row = lax.min(i * HEIGHT, rows - HEIGHT)
+        return Corner(i, j, row, lax.min(j * job.width, columns - job.width))

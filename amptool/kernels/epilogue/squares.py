@@ -1,6 +1,8 @@
 """A tile's epilogue. It takes one square at a time, down each column of squares in turn."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from .. import mosaic
 from ..formula import BOOL, F32, Formula, evaluate, position
-from ..rows.formulas import COLUMNS, ROWS, SUM, extent_of, steps_of
+from ..rows.formulas import COLUMNS, ROWS, SUM, extent_of
 from .job import BUFFERS, HEIGHT, SIDE, Job
 
 Values = dict[Formula, Any]
@@ -54,24 +56,23 @@ class Epilogue:
         }
 
     def finish(self, product: Any) -> None:
-        job, totals = self.job, dict[tuple[Formula, int], Any]()
+        job, parts = self.job, collections.defaultdict(list)
         for square, (i, j) in enumerate(job.squares):
             if i == 0:
                 shared = self._numbers | self._by_column(j)
             values = {x: mosaic.broadcast(vector) for x, vector in self._by_row[i].items()}
             values |= {job.product: product[i : i + SIDE, j : j + SIDE], **shared}
             values = {x: _typed(value, x) for x, value in (values | self._read(square)).items()}
-            self._store(square, [_evaluate(y, values) for y in job.outputs])
-            for y in job.reductions:
-                key = y, j if y.param == ROWS else i
-                part = (
-                    self._sum_of_rows(y, square) if y.param == ROWS else self._of_row(y, j, values)
-                )
-                combine = jnp.add if y.op == SUM else jnp.maximum
-                totals[key] = combine(totals[key], part) if key in totals else part
-        for (y, start), total in totals.items():
+            # These come before the store's barriers, or their terms would wait in registers.
+            for y in (y for y in job.reductions if y.param == COLUMNS):
+                parts[y, i].append(self._over_columns(y, j, values))
+            self._store(square, [evaluate(y, values, values.get) for y in job.outputs])
+            for y in (y for y in job.reductions if y.param == ROWS):
+                parts[y, j].append(self._over_rows(y, square))
+        for (y, start), vectors in parts.items():
             by_column = self.corner.down, self._columns(start)
             place = by_column if y.param == ROWS else (self.corner.across, self._rows(start))
+            total = functools.reduce(jnp.add if y.op == SUM else jnp.maximum, vectors)
             mosaic.store_plainly(self.memory.reductions[y].at[place], total)
 
     def _inputs_along(self, *extent: str) -> list[tuple[Formula, Any]]:
@@ -109,18 +110,18 @@ class Epilogue:
             target = self._part(ref, square)
             plgpu.copy_smem_to_gmem(buffer, target, commit_group=buffer is buffers[-1])
 
-    def _sum_of_rows(self, y: Formula, square: int) -> Any:
+    def _over_rows(self, y: Formula, square: int) -> Any:
         """Reads a stored square back transposed, so that each column lies within one warp."""
         job, corner = self.job, self.corner
         buffer = self._buffer(square, job.outputs.index(y.args[0]))
         terms = mosaic.read(buffer.transpose((1, 0))).astype(F32)
-        if job.shape.rows % HEIGHT:
+        if job.shape.rows % (HEIGHT * job.sharers):
             first = corner.down * HEIGHT - corner.row - job.squares[square][0]
             terms = jnp.where(mosaic.iota(1) >= first, terms, 0)
         return terms.sum(1)
 
-    def _of_row(self, y: Formula, j: int, values: Values) -> Any:
-        terms = _evaluate(y.args[0], values)
+    def _over_columns(self, y: Formula, j: int, values: Values) -> Any:
+        terms = evaluate(y.args[0], values, values.get)
         if y.op != SUM:
             return terms.max(1)
         is_new = self.corner.column + j >= self.corner.across * self.job.width
@@ -146,15 +147,3 @@ class Epilogue:
 
 def _typed(value: Any, leaf: Formula) -> Any:
     return value != 0 if leaf.dtype == BOOL else value.astype(leaf.dtype)
-
-
-def _evaluate(y: Formula, values: Values) -> Any:
-    for x in steps_of([y], values):
-        values[x] = _erf(values[x.args[0]]) if x.op == "erf" else evaluate(x, values, values.get)
-    return values[y]
-
-
-def _erf(x: Any) -> Any:
-    """A fit that is within 4e-5. CUDA's own would take longer than the matmul."""
-    square = jnp.minimum(x * x, 16)
-    return jnp.tanh(x * (1.1281434 + square * (0.1040812 - 0.0017865 * square)))
