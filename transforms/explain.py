@@ -166,10 +166,10 @@ def _remarks(planner: Planner, body: Body) -> Iterator[tuple[Node | None, str]]:
     for y in held_in_float32(planner, body).values():
         yield y.producer, "; its many readers' gradients are summed in float32"
     for up, _, down in epilogues_in(planner, body):
-        if up is not None:
-            yield body.nodes[up], "; in one kernel with the activation after it"
-        if down is not None:
-            yield body.nodes[down], "; its gradient is in one kernel with the activation's"
+        if up:
+            yield body.nodes[up[0]], "; in one kernel with the activation after it"
+        if down:
+            yield body.nodes[down[0]], "; its gradient is in one kernel with the activation's"
     for inner in (inner for node in body.nodes for inner in node.bodies):
         yield from _remarks(planner, inner)
 

@@ -45,6 +45,11 @@ def transposed(p, x):
     return jnp.einsum("bth,dh->btd", y, p["up"])
 
 
+def by_token(p, x):
+    """As Equinox has it."""
+    return jax.vmap(jax.vmap(lambda x: p["down"].T @ jax.nn.gelu(p["up"].T @ x + p["bias"])))(x)
+
+
 def frozen(p, x):
     """Only the bias has a gradient."""
     return gelu(jax.lax.stop_gradient(p) | {"bias": p["bias"]}, jax.lax.stop_gradient(x))
@@ -67,7 +72,7 @@ def only_after(p, x):
 
 # How many matmuls of each function's two passes run in the kernel.
 JOINED = dict.fromkeys([gelu, exact_gelu, swiglu, geglu_with_biases, transposed, frozen], 2)
-JOINED |= {with_a_constant: 2, only_before: 1, only_after: 1}
+JOINED |= {by_token: 2, with_a_constant: 2, only_before: 1, only_after: 1}
 
 
 def arguments(rows=(2, 68), depth=64, columns=192):
@@ -298,7 +303,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("fn", [gelu, swiglu])
+@pytest.mark.parametrize("fn", [by_token, swiglu])
 def test_transformations(in_xla, fn, transform):
     args, wrapped = arguments(), amptool.autocast(fn, "O2", device=HOPPER, rewrites="activation")
     assert planned(wrapped, *args) == 2

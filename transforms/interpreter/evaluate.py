@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,17 +14,15 @@ from jax.extend import core
 from ... import compat, ops
 from ...compat import Construct, Equation, Program
 from ...kernels import cpu_matmul, dispatch, wide_result
-from ...kernels.epilogue.layer import Layer, Matmul
 from ...kernels.float8 import matmul as float8
-from ...kernels.rows.call import RowCall
 from ..ir import regions
 from ..ir.dtypes import F32, retyped_aval
 from ..ir.jaxpr_utils import reshaped_like, variables_of
-from ..planning.epilogues import Epilogue
 from ..planning.steps import Block, Placement, Step
 from ..tracing.call import make_program
-from . import custom_derivatives, host_call, narrow_loops
+from . import custom_derivatives, host_call, layers, narrow_loops
 from .environment import Copies, Environment
+from .layers import LayerStep, Work
 from .scan_gradients import scan_with_wide_sums
 from .scatters import retyped_combiner
 
@@ -38,8 +36,8 @@ def run(program: Program, block: Block, args: Sequence[Any], *, hosted: bool = F
     """
     jaxpr = compat.jaxpr_of(program)
     env = Environment.of(program, args, block.widened)
-    work = list(zip(jaxpr.eqns, block.steps, strict=True))
-    _evaluate(_with_layers(work, () if hosted else block.epilogues), env, hosted)
+    work = layers.grouped(jaxpr.eqns, block.steps, () if hosted else block.epilogues)
+    _evaluate(work, env, hosted)
     return [env.read(y, dtype) for y, dtype in zip(jaxpr.outvars, block.outputs, strict=True)]
 
 
@@ -60,30 +58,6 @@ def run_equation(eqn: Equation, step: Step, args: Sequence[Any]) -> list[Any]:
     return [env.read_as_is(y) for y in eqn.outvars]
 
 
-class _LayerStep(NamedTuple):
-    """An activation and its matmuls, each with its own step, which run as one equation."""
-
-    up: tuple[Equation, Step] | None
-    activation: tuple[Equation, Step]
-    down: tuple[Equation, Step] | None
-    place: Placement = Placement.DEVICE
-
-
-Work = list[tuple[Equation, Step | _LayerStep | None]]
-
-
-def _with_layers(work: Sequence[tuple[Equation, Any]], epilogues: Sequence[Epilogue]) -> Work:
-    """The work with each layer's equations as one, where the last of them was."""
-    left = dict(enumerate(work))
-    for places in epilogues:
-        parts: list[Any] = [None if i is None else left.pop(i) for i in places]
-        eqns = [eqn for eqn, _ in filter(None, parts)]
-        whole = compat.without_scopes(eqns[-1]).replace([x for eqn in eqns for x in eqn.invars])
-        step = _LayerStep(*(part and (part[0], part[1] or Step()) for part in parts))
-        left[places.down or places.activation] = whole, step
-    return [left[i] for i in sorted(left)]
-
-
 def _evaluate(work: Work, env: Environment, hosted: bool, probe: Hook | None = None) -> None:
     cpu_call: Work = []  # It waits until its results are needed, to go all at once.
     awaited: set[Any] = set()
@@ -98,8 +72,8 @@ def _evaluate(work: Work, env: Environment, hosted: bool, probe: Hook | None = N
         with compat.context_of(eqn, mesh=not hosted), regions.without_backup_mark(eqn):
             if probe:
                 env.write(eqn.outvars, probe(eqn, [env.read(x, None) for x in eqn.invars]))
-            elif isinstance(step, _LayerStep):
-                env.write(eqn.outvars, [_apply_layer(step, env)])
+            elif isinstance(step, LayerStep):
+                env.write(eqn.outvars, [layers.apply(step, env, _retrace)])
             else:
                 env.write(eqn.outvars, _apply(eqn, step or Step(), env, hosted))
         env.release(eqn.invars)
@@ -161,29 +135,6 @@ def _apply(eqn: Equation, step: Step, env: Environment, hosted: bool) -> list[An
             lambda *xs: _bind(eqn, step, xs), args, step.refusal
         )
     return _bind(eqn, step, args)
-
-
-def _apply_layer(layer: _LayerStep, env: Environment) -> Any:
-    def matmul(eqn: Equation, step: Step) -> Matmul:
-        return Matmul(eqn, lambda *args: _bind(eqn, step, args)[0])
-
-    (eqn, step), index, weights = layer.activation, 0, None
-    (body,), call = step.bodies, step.implementation
-    assert isinstance(call, RowCall)
-    operands: dict[Any, Any] = {}
-    if layer.up:
-        index = eqn.invars.index(product := layer.up[0].outvars[0])
-        with compat.context_of(layer.up[0]):
-            operands[product] = [env.read(x, layer.up[1].dtype) for x in layer.up[0].invars]
-    if layer.down:
-        with compat.context_of(layer.down[0]):
-            weights = env.read(layer.down[0].invars[1], layer.down[1].dtype)
-    with compat.context_of(eqn):
-        op = call.planned(functools.partial(_retrace, block=body, mark=False), copies=[1])
-        pairs = zip(eqn.invars, body.inputs, strict=True)
-        args = [operands.get(x) or env.read(x, dtype) for x, dtype in pairs]
-    up, down = (part and matmul(*part) for part in (layer.up, layer.down))
-    return Layer(op, eqn, up, index, down)(args, weights)
 
 
 def _in_float8(eqn: Equation, step: Step, how: float8.Float8, env: Environment) -> Any:

@@ -7,14 +7,16 @@ The activation runs in the epilogue of `up`, and its gradient in that of the gra
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import Literal
 
 from ... import compat
 from ...kernels.dispatch import planned_target
 from ...kernels.epilogue.activation import can_join, gains
+from ...kernels.epilogue.dense import Dense
 from ...kernels.epilogue.job import Shape
 from ...kernels.fused import choose_kernel
 from ...kernels.rows.call import RowCall
@@ -26,35 +28,33 @@ from . import projections
 from .gradient_dtypes import narrows_in_checkpoint
 from .planner import Planner
 
+Places = tuple[int, ...]  # Of some equations in their jaxpr.
+Readers = Mapping[Any, list[int | None]]  # None stands for the jaxpr's caller.
+
 
 class Epilogue(NamedTuple):
-    """The places of the three equations in their jaxpr. One of the matmuls may be missing."""
+    """A layer's equations. One of the two matmuls may have none."""
 
-    up: int | None
+    up: Places
     activation: int
-    down: int | None
+    down: Places
 
 
 def epilogues_in(planner: Planner, body: Body) -> Iterator[Epilogue]:
     activations = [i for i, node in enumerate(body.nodes) if _can_join(planner, node)]
     if not activations:
         return
-    readers: dict[Any, list[int | None]] = collections.defaultdict(list)
-    for place, node in enumerate(body.nodes):
-        for x in variables_of(node.eqn.invars):
-            readers[x].append(place)
-    for y in variables_of(compat.jaxpr_of(body.program).outvars):
-        readers[y].append(None)
-    # Between two activations, a matmul goes to the first.
-    free = {place for place, node in enumerate(body.nodes) if _is_dense(planner, node)}
-    makers = {body.nodes[place].eqn.outvars[0]: place for place in free}
+    readers = _readers(body)
+    free = dict(_dense_layers(planner, body, readers))
+    makers = {dense.result: places for places, dense in free.items()}
+    takers = {dense.operands[0]: places for places, dense in free.items()}
 
-    def take(place: int | None, y: Any) -> bool:
-        """Takes the matmul that makes or reads an array like `y`, if it is free and would gain."""
-        if place is None or place not in free or not _gains(body.nodes[place].eqn, y):
-            return False
-        free.remove(place)
-        return True
+    def take(places: Places | None, y: Any) -> Places:
+        """Between two activations, a matmul goes to the first."""
+        if places not in free or not _gains(free[places], y):
+            return ()
+        del free[places]
+        return places
 
     for place in activations:
         node = body.nodes[place]
@@ -64,10 +64,20 @@ def epilogues_in(planner: Planner, body: Body) -> Iterator[Epilogue]:
             continue
         own = [x for x in variables_of(node.eqn.invars) if readers[x] == [place]]
         own = [] if _may_save_matmuls(node) else [x for x in own if shape_of(x) == shape_of(y)]
-        up = next((makers[x] for x in own if take(makers.get(x), x)), None)
-        down = next((i for i in readers[y] if take(i, y)), None)
-        if (up, down) != (None, None):
+        up = next(filter(None, (take(makers.get(x), x) for x in own)), ())
+        down = take(takers.get(y), y)
+        if up or down:
             yield Epilogue(up, place, down)
+
+
+def _readers(body: Body) -> Readers:
+    readers: dict[Any, list[int | None]] = collections.defaultdict(list)
+    for place, node in enumerate(body.nodes):
+        for x in variables_of(node.eqn.invars):
+            readers[x].append(place)
+    for y in variables_of(compat.jaxpr_of(body.program).outvars):
+        readers[y].append(None)
+    return readers
 
 
 def _can_join(planner: Planner, node: Node) -> bool:
@@ -76,10 +86,8 @@ def _can_join(planner: Planner, node: Node) -> bool:
     if not isinstance(call, RowCall) or call.op.name != "activation":
         return False
     # Inside a `shard_map`, the function's own numbers are operands too.
-    live = [
-        i for i, x in enumerate(node.inputs) if x.aval.size > 1 or Constants().scalar(x) is None
-    ]
-    if not can_join(call.kernel, live):
+    is_fixed = [x.aval.size == 1 and Constants().scalar(x) is not None for x in node.inputs]
+    if not can_join(call.kernel, (i for i, fixed in enumerate(is_fixed) if not fixed)):
         return False
     (y,) = node.outputs
     matrices = (x for x in node.inputs if x.aval.shape == y.aval.shape)
@@ -90,31 +98,45 @@ def _can_join(planner: Planner, node: Node) -> bool:
     )
 
 
-def _is_dense(planner: Planner, node: Node) -> bool:
-    """Whether it multiplies an array's last axis with a matrix, all in 16 bits."""
-    if node.op != "dot_general" or node in planner.moves or node.eqn in planner.implementations:
+def _dense_layers(planner: Planner, body: Body, readers: Readers) -> Iterator[tuple[Places, Dense]]:
+    for place, node in enumerate(body.nodes):
+        if node.op != "dot_general" or any(isinstance(x, Literal) for x in node.eqn.invars):
+            continue
+        if projections.is_one_of_several(node) or projections.takes_bias(planner, node):
+            continue
+        spellings: list[Places] = [(place,)]
+        match readers[node.eqn.outvars[0]]:
+            case [int(reader)] if body.nodes[reader].op == "transpose":
+                spellings.insert(0, (place, reader))
+        for places in spellings:
+            nodes = [body.nodes[i] for i in places]
+            dense = Dense(*(each.eqn for each in nodes))
+            if dense.is_valid and all(_is_plain(planner, each) for each in nodes):
+                yield places, dense
+                break
+
+
+def _is_plain(planner: Planner, node: Node) -> bool:
+    """Whether the plan runs it in 16 bits, and does nothing else to it."""
+    if node in planner.moves or node.eqn in planner.implementations or planner.float8_of(node):
         return False
-    (summed, _), batch = node.eqn.params["dimension_numbers"]
-    x, weights, y = (value.aval for value in (*node.inputs, *node.outputs))
     dtypes = {planner.choices[node].dtype, planner.result_dtype(node)}
-    return (
-        (tuple(summed), weights.ndim, any(batch)) == ((x.ndim - 1,), 2, False)
-        and dtypes == {planner.policy.dtype}
-        and not (planner.float8_of(node) or projections.is_one_of_several(node))
-        and not projections.takes_bias(planner, node)
-        and not any(map(compat.has_pending_sum, (x, weights, y)))
-    )
+    arrays = (x.aval for x in (*node.inputs, *node.outputs))
+    return dtypes == {planner.policy.dtype} and not any(map(compat.has_pending_sum, arrays))
 
 
-def _gains(matmul: compat.Equation, matrix: Any) -> bool:
-    """Whether a device's part gains, as far as an explicit mesh shows it."""
-    x, y = matmul.invars[0], matmul.outvars[0]
-    *rows, columns = matrix.aval.sharding.shard_shape(shape_of(matrix))
-    if matrix is x:
-        return gains(Shape(math.prod(rows), shape_of(y)[-1], columns))
-    depth = x.aval.sharding.shard_shape(shape_of(x))[-1]
-    is_whole = depth == shape_of(x)[-1]
-    return matrix is y and is_whole and gains(Shape(math.prod(rows), depth, columns))
+def _gains(dense: Dense, matrix: Any) -> bool:
+    """Whether a device's part of a matmul gains. `matrix` is its result, or its first operand."""
+    x = dense.operands[0]
+    *rows, columns = _shard_shape(matrix)
+    depth = shape_of(dense.result if matrix is x else x)[-1]
+    is_whole = matrix is x or _shard_shape(x)[-1] == depth
+    return is_whole and gains(Shape(math.prod(rows), depth, columns))
+
+
+def _shard_shape(atom: Any) -> tuple[int, ...]:
+    """As far as an explicit mesh shows it."""
+    return tuple(atom.aval.sharding.shard_shape(shape_of(atom)))
 
 
 def _may_save_matmuls(node: Node) -> bool:

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..formula import BOOL, I32, OPS, Formula, apply, const, position
+from ..formula import BOOL, OPS, Formula, apply, const, position
 from ..rows.formulas import (
     COLUMNS,
     MATRIX,
@@ -22,7 +22,6 @@ from ..rows.formulas import (
     extent_of,
     steps_of,
 )
-from ..rows.frame import Unreadable
 
 # Leaves of our own: what is taken from a row's scores, and the `exp` of what remains.
 GUESS, WEIGHTS = array(-1, frozenset([ROWS])), array(-2, MATRIX)
@@ -44,69 +43,75 @@ class Factors(NamedTuple):
     matrix: Formula | None = None
 
 
-def factors_of(by_row: Sequence[Formula], gradient: Formula | None) -> Factors:
-    """Those of a loss, given its formulas that lack the words. May raise `Unreadable`."""
-    steps = steps_of([*by_row, *filter(None, [gradient])])
-    place = position(COLUMNS)
+def factors_of(by_row: Sequence[Formula], gradient: Formula | None = None) -> Factors | None:
+    """Those of a loss, if it has that form. `by_row` is all else that is wanted of it."""
+    steps, place = steps_of([*by_row, *filter(None, [gradient])]), position(COLUMNS)
     tests = [x for x in steps if x.op == "eq" and place in x.args]
     labels = {arg for test in tests for arg in test.args if arg != place}
-    scores = {x.args[0] for x in steps if x.op in REDUCTIONS and x.op != SUM}
-    if len(labels) != 1 or len(scores) != 1 or not any(x.op == SHIFTED_SUM for x in steps):
-        raise Unreadable("it is not one softmax and one label")
-    (label,), (score,) = labels, scores
-    leaves = (x for x in steps if x.op == "term")
-    is_plain = label.dtype == I32 and not _has_reduction(label) and not _has_reduction(score)
-    if not is_plain or any(COLUMNS in extent_of(x) for x in (label, *by_row)):
-        raise Unreadable("a value has the words, or depends on a whole row")
-    if sum(extent_of(x) == MATRIX for x in leaves) > 1:
-        raise Unreadable("it reads another array like the logits")
+    softmaxes = {x.args[0] for x in steps if x.op == SHIFTED_SUM}
+    matrices = [x for x in steps if x.op == "term" and extent_of(x) == MATRIX]
+    if not len(labels) == len(softmaxes) == len(matrices) == 1:
+        return None
+    (label,), (scores,) = labels, softmaxes
+    if any(map(_has_reduction, (label, scores))) or any(map(_has_words, (label, *by_row))):
+        return None
 
     @functools.cache
     def elsewhere(x: Formula) -> Formula:
         """The formula for the columns that are not the label."""
         if x in tests:
             return const(False, BOOL)
-        if x.op not in OPS or COLUMNS not in extent_of(x):
+        if x.op not in OPS or not _has_words(x):
             return x
         args = list(map(elsewhere, x.args))
         vanishes = _ZERO in {"mul": args, "div": args[:1]}.get(x.op, ())
         return _ZERO if vanishes else apply(x.op, *args, dtype=x.dtype)
 
-    if any(x.param != COLUMNS or elsewhere(x.args[0]) != _ZERO for x in steps if x.op == SUM):
-        raise Unreadable("it sums more than its softmax")
-    return Factors(score, label, *_split(elsewhere(gradient), score) if gradient else ())
+    def is_known(x: Formula) -> bool:
+        """Whether a reduction is one of the softmax's own, or picks the label."""
+        if x.op == SUM:
+            return x.param == COLUMNS and elsewhere(x.args[0]) == _ZERO
+        return x.args[0] == scores
+
+    if not all(is_known(x) for x in steps if x.op in REDUCTIONS):
+        return None
+    parts = _split(elsewhere(gradient), scores) if gradient else (None, None)
+    return parts and Factors(scores, label, *parts)
 
 
 def _has_reduction(x: Formula) -> bool:
     return any(part.op in REDUCTIONS for part in x.walk())
 
 
-def _split(x: Formula, scores: Formula) -> tuple[Formula, Formula]:
-    """`x` as a number for each row, and a matrix that is linear in `WEIGHTS`."""
+def _has_words(x: Formula) -> bool:
+    return COLUMNS in extent_of(x)
+
+
+def _split(x: Formula, scores: Formula) -> tuple[Formula, Formula] | None:
+    """`x` as a number for each row, times a matrix that is linear in `WEIGHTS`."""
     if x.op == "exp":
         (rest,), exponent = x.args, GUESS
-        while rest != scores and rest.op == "sub" and COLUMNS not in extent_of(rest.args[1]):
+        while rest != scores and rest.op == "sub" and not _has_words(rest.args[1]):
             rest, exponent = rest.args[0], apply("sub", exponent, rest.args[1])
-        if rest == scores and exponent != GUESS:
-            return apply("exp", exponent), WEIGHTS
-    waiting = [arg for arg in x.args if COLUMNS in extent_of(arg) and _has_reduction(arg)]
-    parts = [_split(arg, scores) for arg in waiting]
-    if len(parts) == 2 and x.op in ("add", "sub"):
-        (a, first), (b, second) = parts
-        if a == b or first == second:
-            return (a, apply(x.op, first, second)) if a == b else (apply(x.op, a, b), first)
-    if len(parts) == 1 and _is_linear(x, waiting[0]):
-        ((by_row, matrix),) = parts
-
-        def on(factor: Formula) -> Formula:
-            return apply(x.op, *(factor if arg == waiting[0] else arg for arg in x.args))
-
-        has_words = any(COLUMNS in extent_of(arg) for arg in x.args if arg != waiting[0])
-        return (by_row, on(matrix)) if has_words else (on(by_row), matrix)
-    raise Unreadable("its gradient is no multiple of its softmax")
+        return (apply("exp", exponent), WEIGHTS) if rest == scores and exponent != GUESS else None
+    waiting = [arg for arg in x.args if _has_words(arg) and _has_reduction(arg)]
+    match [_split(arg, scores) for arg in waiting]:
+        case [(a, first), (b, second)] if x.op in ("add", "sub") and a == b:
+            return a, apply(x.op, first, second)
+        case [(a, first), (b, second)] if x.op in ("add", "sub") and first == second:
+            return apply(x.op, a, b), first
+        case [(by_row, matrix)] if _is_linear(x, waiting[0]):
+            if any(_has_words(arg) for arg in x.args if arg != waiting[0]):
+                return by_row, _with_arg(x, waiting[0], matrix)
+            return _with_arg(x, waiting[0], by_row), matrix
+    return None
 
 
 def _is_linear(x: Formula, arg: Formula) -> bool:
     if x.op == "select_n":
         return arg != x.args[0] and _ZERO in x.args[1:]
     return x.op in ("mul", "neg") or (x.op == "div" and arg == x.args[0])
+
+
+def _with_arg(x: Formula, old: Formula, new: Formula) -> Formula:
+    return apply(x.op, *(new if arg == old else arg for arg in x.args))

@@ -108,7 +108,7 @@ class Softmax:
         reductions = interned(MAX, F32, (scores,), COLUMNS), interned(SUM, F32, (weights,), COLUMNS)
         needed = frozenset().union(*(y.leaves for y in (weights, *outputs)))
         inputs = tuple(x for x in (*self.arrays, GUESS, _COLUMN) if x in needed)
-        shape = Shape(*self.hidden.shape, len(self.table))
+        shape = Shape.of(self.hidden, self.table, transposed=True)
         return Job(shape, True, self.logits, inputs, tuple(outputs), reductions)
 
     def _reduced(self, x: Formula) -> Any:

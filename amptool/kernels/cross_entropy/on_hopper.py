@@ -31,7 +31,7 @@ from .rows import HIDDEN, TABLE, WORDS, RowProgram
 
 # A chunk's logits. Each chunk adds to the table's gradient, which is slow with few rows.
 MOST_BYTES, FEWEST_ROWS = 2**29, 1536
-DEEPEST = 8192
+DEEPEST = 4096  # With more features, the matmul's epilogue has not been timed.
 ALIGNMENT = 64  # Of the rows and the words, for the matmuls and for the kernel's loads.
 
 
@@ -75,24 +75,23 @@ class ChunksOnHopper(Chunks):
 
     def chunk(self, op: FusedOp, arrays: Arrays, split: Axes) -> tuple[Arrays, dict[int, Any]]:
         hidden, table, *others = arrays
-        fits = Shape(*hidden.shape, len(table)).fits and hidden.shape[1] <= DEEPEST
-        if split or not fits or table.dtype != jnp.bfloat16:
+        shape = Shape.of(hidden, table, transposed=True)
+        if split or table.dtype != jnp.bfloat16 or not shape.fits or shape.depth > DEEPEST:
             return super().chunk(op, arrays, split)
         (logits, *leaves), formulas = _read(self.program, self.live, _types_of(arrays))
         count = len(self.program.results)
-        results, (slope, *rest) = formulas[:count], formulas[count:] or [None]
-        try:
-            factors = factors_of([*results, *rest], slope)
-        except Unreadable:
+        results, slopes, rest = formulas[:count], formulas[count : count + 1], formulas[count + 1 :]
+        if not (factors := factors_of([*results, *rest], *slopes)):
             return super().chunk(op, arrays, split)
+
         given = dict(zip(leaves, others, strict=True))
         softmax = Softmax(factors, logits, given, hidden, table, self.program.words, op.interpret)
         indices = [i for i in self.live if i not in (HIDDEN, TABLE)]
         gradients = {i: softmax.at_label(g)[:, None] for i, g in zip(indices, rest, strict=True)}
-        if slope:
-            by_row, matrix = softmax.gradient(slope)
-            gradients |= self.through_matmul(matrix, (by_row * hidden).astype(table.dtype), table)
-            gradients |= {HIDDEN: by_row * gradients[HIDDEN]} if HIDDEN in gradients else {}
+        if slopes:
+            by_row, matrix = softmax.gradient(*slopes)
+            found = self.through_matmul(matrix, (by_row * hidden).astype(table.dtype), table)
+            gradients |= {i: by_row * g if i == HIDDEN else g for i, g in found.items()}
         return list(map(softmax.at_label, results)), gradients
 
     def row_pass(

@@ -5,7 +5,6 @@ Where a device's part of the matmul would not gain, they run it in XLA, beside t
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -74,8 +73,8 @@ class _Joined(Kernel):
     def obstacle(self, op: FusedOp, capability: float) -> str | None:
         return self.rows.obstacle(self.activation, capability)
 
-    def _shape(self, x: Any, weights: Any) -> Shape:
-        return Shape(math.prod(x.shape[:-1]), x.shape[-1], weights.shape[not self.transposed])
+    def _gains(self, x: Any, weights: Any) -> bool:
+        return gains(Shape.of(x, weights, self.transposed))
 
     def _in_xla(self, x: Any, weights: Any) -> Any:
         return jnp.tensordot(x, weights, (-1, int(self.transposed)))
@@ -98,7 +97,7 @@ class _Joined(Kernel):
             if leaf in needed
         }
         formulas = product, tuple(given), _cheaper(outputs), _cheaper(sums)
-        job = Job(self._shape(x, weights), self.transposed, *formulas)
+        job = Job(Shape.of(x, weights, self.transposed), self.transposed, *formulas)
         interpret = self.activation.interpret
         ys, totals = run(job, lax.collapse(x, 0, -1), weights, list(given.values()), interpret)
         return [y.reshape(*x.shape[:-1], -1) for y in ys], totals
@@ -116,7 +115,7 @@ class AfterMatmul(_Joined):
 
     def forward(self, op: FusedOp, operands: Arrays, splits: Splits) -> Arrays:
         x, weights, *others = operands
-        if not gains(self._shape(x, weights)):
+        if not self._gains(x, weights):
             others.insert(self.index, product := self._in_xla(x, weights))
             (result,) = self.rows.forward(self.activation, others, splits)
             return [result, product][: len(op.result_types)]
@@ -144,7 +143,7 @@ class BeforeMatmul(_Joined):
         splits: Splits,
     ) -> Arrays:
         (*inputs, weights), (cotangent,), rows = operands, cotangents, self.rows
-        if not (gains(self._shape(cotangent, weights)) and can_join(rows, live)):
+        if not (self._gains(cotangent, weights) and can_join(rows, live)):
             slope = self._in_xla(cotangent, weights)
             return rows.backward(self.activation, inputs, [None], [slope], live, splits)
         wanted: list[Any] = [rows.gradients[i] for i in live]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import devices
 from ..formula import Formula
@@ -22,6 +22,10 @@ class Shape(NamedTuple):
     rows: int
     depth: int  # The length of the sums.
     columns: int
+
+    @classmethod
+    def of(cls, x: Any, weights: Any, transposed: bool) -> "Shape":
+        return cls(math.prod(x.shape[:-1]), x.shape[-1], weights.shape[not transposed])
 
     @property
     def fits(self) -> bool:

@@ -6,49 +6,24 @@
 The other matmuls of both passes stay the plan's own, so XLA partitions them as it would have.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from ... import compat
 from .. import dispatch
-from ..fused import FusedOp, Labels
+from ..fused import Arrays, FusedOp, Labels
 from ..rows.formulas import COLUMNS
 from .activation import DEPTH, AfterMatmul, BeforeMatmul
+from .dense import Dense, moves
 
 
-class Matmul(NamedTuple):
-    """An array's last axis, multiplied with a matrix of weights.
-
-    Attributes:
-        apply: The product of the two, as the plan has it.
-    """
-
-    eqn: compat.Equation
-    apply: Callable[[Any, Any], Any]
-
-    @property
-    def summed_axis(self) -> int:
-        """That of the weights."""
-        return int(self.eqn.params["dimension_numbers"][0][1][0])
-
-    def tangents(self, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-        """The terms of the product's tangent."""
-        (x, weights), (dx, dweights) = primals, tangents
-        sides = (
-            (lambda x: self.apply(x, weights), x, dx),
-            (functools.partial(self.apply, x), weights, dweights),
-        )
-        with compat.context_of(self.eqn):
-            return [jax.jvp(fn, (at,), (d,))[1] for fn, at, d in sides if _moves(d)]
-
-
-class Layer(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
     """What to run together.
 
     Attributes:
@@ -58,82 +33,85 @@ class Layer(NamedTuple):
 
     activation: FusedOp
     eqn: compat.Equation
-    up: Matmul | None
+    up: Dense | None
     index: int
-    down: Matmul | None
+    down: Dense | None
 
-    def __call__(self, operands: Sequence[Any], weights: Any) -> Any:
-        """The result of `down`, which takes the `weights`, or else that of the activation.
+    def __call__(self, factors: Arrays, others: Arrays, weights: Arrays) -> Any:
+        """The last result.
 
-        In place of the operand that `up` makes, there are the two operands of `up`.
+        Args:
+            factors: The two operands of `up`, or none.
+            others: The activation's other operands.
+            weights: Those of `down`, or none.
         """
         call = jax.custom_jvp(self._primal)
         call.defjvp(self._jvp, symbolic_zeros=True)
-        return call(list(operands), weights)
+        return call(factors, others, weights)
 
-    def _primal(self, operands: list[Any], weights: Any) -> Any:
-        return self._project(self._activate(operands, keep=False)[0], weights)
+    def _primal(self, factors: Arrays, others: Arrays, weights: Arrays) -> Any:
+        return self._project(self._activate(factors, others, keep=False)[0], weights)
 
     def _jvp(self, primals: Any, tangents: Any) -> tuple[Any, Any]:
-        (operands, weights), (slopes, dweights) = primals, tangents
-        operands, slopes = list(operands), list(slopes)
-        activated, *product = self._activate(operands, keep=True)
-        if self.up:
-            terms = self.up.tangents(operands[self.index], slopes[self.index])
-            operands[self.index], slopes[self.index] = *product, _sum(terms)
-        live = {i: slope for i, slope in enumerate(slopes) if _moves(slope)}
+        (factors, operands, weights), (dfactors, slopes, dweights) = primals, tangents
+        activated, *product = self._activate(factors, operands, keep=True)
         result = self._project(activated, weights)
+        if self.up:
+            operands = self._inserted(product[0], operands)
+            slopes = self._inserted(_sum(self.up.tangents(factors, dfactors)), slopes)
+        live = {i: slope for i, slope in enumerate(slopes) if moves(slope)}
         if not self.down:
             with compat.context_of(self.eqn):
                 return result, dispatch.tangents_of(self.activation, operands, [result], live)[0]
-        terms = self.down.tangents((activated, weights), (None, dweights))
-        with compat.context_of(self.down.eqn):
+        terms = self.down.tangents((activated, *weights), (None, *dweights))
+        with compat.context_of(self.down.matmul):
             if live:
-                term = self._through_down(self.down, operands, weights, live)
-                terms.append(_placed(term, jax.typeof(result).sharding.spec).astype(result.dtype))
+                term = self._through(self.down, operands, weights[0], live)
+                terms.append(_placed(term, jax.typeof(result).sharding.spec))
             return result, _sum(terms)
 
-    def _project(self, activated: Any, weights: Any) -> Any:
+    def _inserted(self, product: Any, others: Arrays) -> list[Any]:
+        return [*others[: self.index], product, *others[self.index :]]
+
+    def _project(self, activated: Any, weights: Arrays) -> Any:
         if not self.down:
             return activated
-        with compat.context_of(self.down.eqn):
-            return self.down.apply(activated, weights)
+        with compat.context_of(self.down.matmul):
+            return self.down(activated, *weights)
 
-    def _activate(self, operands: list[Any], keep: bool) -> list[Any]:
+    def _activate(self, factors: Arrays, others: Arrays, keep: bool) -> list[Any]:
         """The activation's result, and the product of `up` if that is to be kept."""
-        activation, index, up = self.activation, self.index, self.up
+        activation, up = self.activation, self.up
         if not up:
             with compat.context_of(self.eqn):
-                return dispatch.call(activation, *operands)
+                return dispatch.call(activation, *others)
 
         def reference(x: Any, weights: Any, *others: Any) -> list[Any]:
-            product = up.apply(x, weights)
-            (result,) = dispatch.call(activation, *others[:index], product, *others[index:])
+            (result,) = dispatch.call(
+                activation, *self._inserted(product := up(x, weights), others)
+            )
             return [result, product][: 1 + keep]
 
-        (x, weights), others = operands[index], operands[:index] + operands[index + 1 :]
-        kernel = AfterMatmul(activation, up.summed_axis == 1, index)
-        labels, (matrix,) = list(activation.operand_labels), activation.result_labels
-        del labels[index]
+        (x, weights), kernel = factors, AfterMatmul(activation, up.summed_axis == 1, self.index)
+        labels = list(activation.operand_labels)
+        matrix = labels.pop(self.index)
         labels = [_summed(matrix), _weights(kernel.transposed), *labels, *[matrix] * (1 + keep)]
-        with compat.context_of(up.eqn):
+        with compat.context_of(up.matmul):
             args = x, self._gathered(weights, kernel.transposed), *others
             op = self._op("matmul_activation", reference, args, kernel, labels, x.shape[-1])
             return dispatch.call(op, *args)
 
-    def _through_down(
-        self, down: Matmul, operands: list[Any], weights: Any, live: dict[int, Any]
-    ) -> Any:
+    def _through(self, down: Dense, operands: Arrays, weights: Any, live: dict[int, Any]) -> Any:
         """The part of the result's tangent that comes through the activation."""
         activation, (matrix,) = self.activation, self.activation.result_labels
+        (like,) = activation.result_types
         # Its rows are split as the activation's are, whatever the result's own split.
-        placement = activation.result_types[0].sharding
-        by_rows = placement.update(spec=jax.P(*placement.spec[:-1], None))
-        split = by_rows if compat.is_split(activation.result_types[0]) else None
+        by_rows = like.sharding.update(spec=jax.P(*like.sharding.spec[:-1], None))
+        numbers = ((like.ndim - 1,), (down.summed_axis,)), ((), ())
 
         def reference(*args: Any) -> list[Any]:
             (activated,) = dispatch.call(activation, *args[:-1])
-            numbers = down.eqn.params["dimension_numbers"]
+            split = by_rows if compat.is_split(like) else None
             return [lax.dot_general(activated, args[-1], numbers, out_sharding=split)]
 
         kernel = BeforeMatmul(activation, down.summed_axis == 0)
@@ -179,9 +157,5 @@ def _placed(x: Any, spec: Any) -> Any:
     return x if own.spec == spec else jax.sharding.reshard(x, own.update(spec=spec))
 
 
-def _moves(tangent: Any) -> bool:
-    return tangent is not None and not isinstance(tangent, SymbolicZero)
-
-
-def _sum(terms: Sequence[Any]) -> Any:
+def _sum(terms: Arrays) -> Any:
     return functools.reduce(lax.add, terms) if terms else None

@@ -61,9 +61,9 @@ def _launch(
 
     def matmul_with_epilogue(*refs: Any, buffers: Any, fetched: Any, **scratch: Any) -> None:
         x, weights, *others = refs[has_flag:]
-        rest = iter(others)
-        groups = job.inputs, job.outputs, job.reductions
-        memory = Memory(*({key: next(rest) for key in keys} for keys in groups), buffers, fetched)
+        rest, groups = iter(others), (job.inputs, job.outputs, job.reductions)
+        inputs, outputs, reductions = ({key: next(rest) for key in keys} for keys in groups)
+        memory = Memory(inputs, outputs, reductions, buffers, fetched)
         tiles = lax.div(down * across - lax.axis_index("block") + (job.clusters - 1), job.clusters)
         block = _Block(job, tiles * refs[0][0] if has_flag else tiles, x, weights, **scratch)
         worker = lax.axis_index("warpgroup")
