@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .. import display
 from ..display import Paragraph, Part, Table, count, percent
 from ..kernels.float8.quantize import E4M3
+from ..kernels.fused import Target
 from .ir.costs import flops_of, repeats_of, size_of
 from .ir.dtypes import F32, Dtype, first_dtype
 from .ir.graph import CARRY, LINK, Body, Node, Value, hidden_products
@@ -165,11 +166,14 @@ def _remarks(planner: Planner, body: Body) -> Iterator[tuple[Node | None, str]]:
     """What the plan of a whole body adds to the reasons of some ops."""
     for y in held_in_float32(planner, body).values():
         yield y.producer, "; its many readers' gradients are summed in float32"
-    for up, _, down in epilogues_in(planner, body):
+    for up, place, down in epilogues_in(planner, body):
+        target = Target(frozenset(), body.nodes[place].outputs[0].aval.sharding.mesh)
+        proviso = ", if each device's part is large enough" * target.is_automatic
         if up:
-            yield body.nodes[up[0]], "; in one kernel with the activation after it"
+            yield body.nodes[up[0]], f"; in one kernel with the activation after it{proviso}"
         if down:
-            yield body.nodes[down[0]], "; its gradient is in one kernel with the activation's"
+            remark = f"; its gradient is in one kernel with the activation's{proviso}"
+            yield body.nodes[down[0]], remark
     for inner in (inner for node in body.nodes for inner in node.bodies):
         yield from _remarks(planner, inner)
 

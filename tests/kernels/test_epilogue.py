@@ -1,8 +1,8 @@
 """Activations in the epilogues of matmuls: interpreted and lowered on a CPU, and run on a GPU."""
 
 import functools
+import math
 import re
-from math import erfc
 from unittest import mock
 
 import jax
@@ -148,25 +148,37 @@ def test_with_no_gradient(on_gpu, any_size):
         assert max(errors(wrap(fn)(*args), fn(*args))) < eps("bfloat16")
 
 
+def by_a_ratio(x, sigmoid=jax.nn.sigmoid):
+    return x * sigmoid(x) / (sigmoid(x) + sigmoid(x - 1))
+
+
+def by_a_ratio_of_erfs(x, erf=jax.lax.erf):
+    return by_a_ratio(x, lambda x: 1 + erf(x / 8))
+
+
+def exact_sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+exact_erf = np.vectorize(math.erf)
+
+
 @pytest.mark.parametrize(
-    ("fn", "gate"),
+    ("fn", "exact", "gate_error"),
     [
-        (jax.nn.silu, lambda x: 1 / (1 + np.exp(-x))),
-        (
-            functools.partial(jax.nn.gelu, approximate=False),
-            lambda x: np.vectorize(erfc)(-x / 2**0.5) / 2,
-        ),
+        (jax.nn.silu, lambda x: x * exact_sigmoid(x), 0),
+        (by_a_ratio, lambda x: by_a_ratio(x, exact_sigmoid), 0),
+        (by_a_ratio_of_erfs, lambda x: by_a_ratio_of_erfs(x, exact_erf), 0),
+        (lambda x: jax.nn.gelu(x, False), lambda x: x * (1 + exact_erf(x / 2**0.5)) / 2, 2.5e-5),
     ],
 )
-def test_each_number_is_within_the_stated_error(on_gpu, any_size, fn, gate):
-    x = np.float16(np.r_[np.linspace(-12, 12, 128 * 128 - 2), -6e4, 6e4]).reshape(128, 128)
-    wrapped = wrap(lambda x, eye: fn(x @ eye) @ eye, dtype="float16")
+def test_each_number_is_within_the_stated_error(on_gpu, any_size, fn, exact, gate_error):
+    x = np.linspace(-21, 21, 128 * 128).astype(jnp.bfloat16).reshape(128, 128)
+    wrapped = wrap(lambda x, eye: fn(x @ eye) @ eye)
     args, x = (np.float32(x), np.eye(128, dtype="float32")), np.float64(x)
     assert planned(wrapped, *args) == 2
-    with np.errstate(over="ignore"):
-        expected = x * gate(x)
-    limits = eps("float16") * abs(expected) + 2.5e-5 * np.minimum(abs(x), 12)
-    assert np.all(abs(wrapped(*args) - expected) <= limits)
+    limits = eps("bfloat16") * abs(exact(x)) + gate_error * abs(x)
+    assert np.all(abs(wrapped(*args) - exact(x)) <= limits)
 
 
 def test_a_nan_stays_in_its_row(on_gpu, any_size):
@@ -387,7 +399,8 @@ def test_a_devices_part_may_be_too_small_for_the_kernel(in_xla):
     expected = with_gradients(geglu_with_biases)(*args)
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu"))):
         args = jax.device_put(args, (P(), P("data")))
-        assert planned(wrap(geglu_with_biases), *args) == 2
+        reasons = (d.reason for d in wrap(geglu_with_biases).explain(*args).decisions)
+        assert sum("if each device's part is large enough" in reason for reason in reasons) == 2
         assert_close(with_gradients(wrap(geglu_with_biases))(*args), expected)
     assert not in_xla
 

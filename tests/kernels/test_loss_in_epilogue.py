@@ -65,12 +65,13 @@ def test_spellings(arguments, loss):
     assert_close(found[1], expected[1])
 
 
-def test_the_weights_of_the_rows_get_their_gradient(arguments):
-    def loss(h, w, weights, y):
-        return jnp.mean(ce(h @ w, y) * weights)
+def test_other_operands_get_their_gradients(arguments):
+    def loss(h, w, p, y):
+        logits = h @ w
+        is_kept = logits > p["bias"] - p["scale"]  # These two have a gradient of zero.
+        return jnp.mean(ce(jnp.where(is_kept, logits, -5), y) * p["weights"])
 
-    h, w, p, y = arguments
-    assert_close(*(jax.jit(gradients(fn))(h, w, p["weights"], y) for fn in (wrap(loss), loss)))
+    assert_close(*(jax.jit(gradients(fn))(*arguments) for fn in (wrap(loss), loss)))
 
 
 def in_float64(h, w, y):

@@ -87,7 +87,11 @@ class ChunksOnHopper(Chunks):
         given = dict(zip(leaves, others, strict=True))
         softmax = Softmax(factors, logits, given, hidden, table, self.program.words, op.interpret)
         indices = [i for i in self.live if i not in (HIDDEN, TABLE)]
-        gradients = {i: softmax.at_label(g)[:, None] for i, g in zip(indices, rest, strict=True)}
+        # An operand that lacks the rows, or has the words, is here only if its gradient is zero.
+        gradients = {
+            i: jnp.broadcast_to(softmax.at_label(g)[: len(arrays[i]), None], arrays[i].shape)
+            for i, g in zip(indices, rest, strict=True)
+        }
         if slopes:
             by_row, matrix = softmax.gradient(*slopes)
             found = self.through_matmul(matrix, (by_row * hidden).astype(table.dtype), table)

@@ -4,7 +4,6 @@ Where a device's part of the matmul would not gain, they run it in XLA, beside t
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from .. import sharding
-from ..formula import F32, Formula, apply, const
+from ..formula import F32, Formula
 from ..fused import Arrays, FusedOp, Kernel, Splits
-from ..rows.formulas import MATRIX, REDUCTIONS, ROWS, SUM, extent_of, reduction, replaced, steps_of
+from ..rows.formulas import MATRIX, REDUCTIONS, ROWS, SUM, extent_of, reduction, steps_of
 from ..rows.kernel import RowKernel
+from .gates import cheapened
 from .job import Job, Shape
 
 DEPTH = "summed axes"
@@ -96,7 +96,8 @@ class _Joined(Kernel):
             for leaf, array in arrays.items()
             if leaf in needed
         }
-        formulas = product, tuple(given), _cheaper(outputs), _cheaper(sums)
+        cheaper = cheapened([*outputs, *sums])
+        formulas = product, tuple(given), cheaper[: len(outputs)], cheaper[len(outputs) :]
         job = Job(Shape.of(x, weights, self.transposed), self.transposed, *formulas)
         interpret = self.activation.interpret
         ys, totals = run(job, lax.collapse(x, 0, -1), weights, list(given.values()), interpret)
@@ -161,23 +162,3 @@ class BeforeMatmul(_Joined):
             return total.reshape(inputs[i].shape).astype(inputs[i].dtype)
 
         return list(map(gradient, live, wanted))
-
-
-def _cheaper(formulas: Sequence[Formula]) -> tuple[Formula, ...]:
-    """The formulas with the chip's `tanh` for `erf` and the sigmoid, which cost several times more.
-
-    The error, under 5e-5, is small enough for 16-bit results.
-    """
-    add, mul = (functools.partial(apply, op) for op in ("add", "mul"))
-
-    def erf(x: Formula) -> Formula:
-        square = apply("min", mul(x, x), const(16))
-        inner = add(const(0.1040812), mul(const(-0.0017865), square))
-        return apply("tanh", mul(x, add(const(1.1281434), mul(square, inner))))
-
-    def logistic(x: Formula) -> Formula:
-        return add(const(0.5), mul(const(0.5), apply("tanh", mul(const(0.5), x))))
-
-    forms = {"erf": erf, "logistic": logistic}
-    changes = {x: forms[x.op](*x.args) for x in steps_of(formulas) if x.op in forms}
-    return tuple(replaced(formulas, changes))
