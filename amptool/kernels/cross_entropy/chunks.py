@@ -116,7 +116,10 @@ class Chunks(Kernel):
         sums, first = step({}, {i: x[0] for i, x in chunks.items()})
         if count == 1:  # XLA would round the table's gradient, and widen it in a pass of its own.
             sums = lax.optimization_barrier(sums)
-        sums, others = lax.scan(step, sums, {i: x[1:] for i, x in chunks.items()})
+        later = {i: x[1:] for i, x in chunks.items()}
+        if count == 2:  # XLA would unroll the loop, and hold both chunks' logits at once.
+            sums, first, later = lax.optimization_barrier((sums, first, later))
+        sums, others = lax.scan(step, sums, later)
         results, gradients = jax.tree.map(
             lambda y, ys: jnp.concatenate([y, lax.collapse(ys, 0, 2)])[:rows], first, others
         )
