@@ -31,7 +31,7 @@ from .rows import HIDDEN, TABLE, WORDS, RowProgram
 
 # A chunk's logits. Each chunk adds to the table's gradient, which is slow with few rows.
 MOST_BYTES, FEWEST_ROWS = 2**29, 1536
-DEEPEST = 4096  # With more features, the matmul's epilogue has not been timed.
+DEEPEST = 2560  # The matmul's epilogue gained with 2,304 features, and not with 4,096.
 ALIGNMENT = 64  # Of the rows and the words, for the matmuls and for the kernel's loads.
 
 
