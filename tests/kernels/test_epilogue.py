@@ -417,6 +417,18 @@ def test_shard_map(in_xla, check_vma, inside):
     assert in_xla == [(128, 192)] * 2
 
 
+@pytest.mark.parametrize("mode", ["1F1B", "ZBH1"])
+def test_a_pipeline(in_xla, mode):
+    def mse(y, target):
+        return jnp.mean((y - target) ** 2)
+
+    (p, x), fns = arguments((4, 64)), (gelu, swiglu)
+    pipeline = amptool.Pipeline(list(map(wrap, fns)), mse, num_micro_batches=2, mode=mode)
+    expected = jax.value_and_grad(lambda ps: mse(swiglu(ps[1], gelu(ps[0], x)), x))([p, p])
+    assert_close(pipeline.value_and_grad([p, p], x, x), expected)
+    assert set(in_xla) == {(128, 192)}
+
+
 def test_the_users_equations_run_where_no_kernel_can(any_size, on_cpu):
     args, wrapped = arguments(), amptool.autocast(gelu, device=HOPPER, rewrites="activation")
     assert planned(wrapped, *args) == 2
