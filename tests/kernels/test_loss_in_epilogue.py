@@ -82,7 +82,7 @@ def in_float64(h, w, y):
     return losses, np.exp(logp) @ w.T - w.T[y]
 
 
-@pytest.mark.parametrize("spread", [1 / 8, 2, 256])
+@pytest.mark.parametrize("spread", [1 / 8, 1, 256])
 def test_each_token_is_right_however_far_off_its_label_is(arguments, spread):
     """From 65 on, a token's loss is beyond the first guess at its row's maximum."""
     h, w, _, y = map(jax.device_get, arguments)
@@ -91,7 +91,7 @@ def test_each_token_is_right_however_far_off_its_label_is(arguments, spread):
     loss = wrap(lambda h: (ce(h @ w, y).sum(), jax.lax.stop_gradient(ce(h @ w, y))))
     slopes, losses = jax.jit(jax.grad(loss, has_aux=True))(h)
     expected, expected_slopes = in_float64(h, w, y)
-    assert (expected.max() > 65) == (spread > 4)
+    assert (expected.max() > 65) == (spread > 1)
     np.testing.assert_allclose(losses, expected, rtol=1e-5, atol=2e-5 * spread)
     # A token whose loss is small has a gradient as small, with no noise from the others.
     misses = np.linalg.norm(slopes - expected_slopes, axis=-1)
