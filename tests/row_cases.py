@@ -185,6 +185,19 @@ def with_gradients(fn):
     return jax.jit(run)
 
 
+def two(tree):
+    return jax.tree.map(lambda x: jnp.stack([x, x / 2]), tree)
+
+
+TRANSFORMS = {
+    "grad of vmap": lambda f, p, x: with_gradients(jax.vmap(f, (None, 0)))(p, two(x)),
+    "vmap of grad": lambda f, p, x: jax.vmap(with_gradients(f), (None, 0))(p, two(x)),
+    "an ensemble": lambda f, p, x: jax.vmap(with_gradients(f), (0, None))(two(p), x),
+    "jvp": lambda f, *args: jax.jvp(f, args, args),
+    "checkpoint": lambda f, *args: with_gradients(jax.checkpoint(f))(*args),
+}
+
+
 def errors(found, expected):
     """The relative distance of each array from the expected one."""
     pairs = zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True)

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import row_cases
 from helpers import eps
 from jax.sharding import AxisType
-from row_cases import errors, with_gradients
+from row_cases import errors, two, with_gradients
 
 import amptool
 from amptool.compat import HAS_MOSAIC_KERNELS
@@ -238,6 +239,15 @@ def test_the_row_kernel_runs_where_the_epilogue_would_not_gain(fn, args, joined)
     assert passes
 
 
+def test_a_result_that_is_both_operands_of_a_matmul_is_stored():
+    def gram(p, x):
+        y = jax.nn.gelu(x[0] @ p["up"])
+        return jnp.einsum("nh,mh->nm", y, y)
+
+    args = large(rows=(1, 2048))
+    assert (planned(wrap(gram), *args), launches(with_gradients(wrap(gram)), *args)) == (0, (0, 2))
+
+
 def test_float8_matmuls_stay_apart():
     def with_a_head(p, x):
         return gelu(p, x) @ p["gate"]
@@ -289,10 +299,6 @@ def assert_close(found, expected):
     assert max(errors(found, expected)) < 2 * eps("bfloat16")
 
 
-def two(tree):
-    return jax.tree.map(lambda x: jnp.stack([x, x / 2]), tree)
-
-
 def loss_of(fn):
     return lambda p, x: jnp.sum(jnp.sin(fn(p, x)))
 
@@ -301,14 +307,9 @@ def over_layers(fn):
     return lambda p, x: jax.lax.scan(lambda x, p: (x + fn(p, x), None), x, p)[0]
 
 
-TRANSFORMS = {
+TRANSFORMS = row_cases.TRANSFORMS | {
     "no jit": lambda f, *args: jax.grad(loss_of(f))(*args),
-    "grad of vmap": lambda f, p, x: with_gradients(jax.vmap(f, (None, 0)))(p, two(x)),
-    "vmap of grad": lambda f, p, x: jax.vmap(with_gradients(f), (None, 0))(p, two(x)),
-    "an ensemble": lambda f, p, x: jax.vmap(with_gradients(f), (0, None))(two(p), x),
-    "jvp": lambda f, *args: jax.jvp(f, args, args),
     "second derivative": lambda f, *args: jax.jvp(jax.grad(loss_of(f)), args, args),
-    "checkpoint": lambda f, *args: with_gradients(jax.checkpoint(f))(*args),
     "scan": lambda f, p, x: with_gradients(over_layers(f))(two(p), x),
     "last weights": lambda f, p, x: jax.grad(lambda w: loss_of(f)(p | {"down": w}, x))(p["down"]),
 }

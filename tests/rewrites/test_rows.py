@@ -12,7 +12,7 @@ import pytest
 import row_cases as cases
 from helpers import eps
 from jax.sharding import AxisType
-from row_cases import ACTIVATIONS, NORMS, arguments, errors, model, with_gradients
+from row_cases import ACTIVATIONS, NORMS, arguments, errors, model, two, with_gradients
 
 import amptool
 from amptool.compat import HAS_MOSAIC_KERNELS
@@ -208,10 +208,6 @@ def test_a_users_own_derivative_stays_outside(in_xla):
     assert_close(found, with_gradients(fn)(*args))
 
 
-def two(tree):
-    return jax.tree.map(lambda x: jnp.stack([x, x / 2]), tree)
-
-
 def loss_of(fn):
     return lambda p, x: jnp.sum(jnp.sin(fn(p, x)[0][0]))
 
@@ -221,13 +217,8 @@ def in_a_scan(fn, p, x):
     return jax.grad(total)(p)
 
 
-TRANSFORMS = {
-    "grad of vmap": lambda f, p, x: with_gradients(jax.vmap(f, (None, 0)))(p, two(x)),
-    "vmap of grad": lambda f, p, x: jax.vmap(with_gradients(f), (None, 0))(p, two(x)),
-    "an ensemble": lambda f, p, x: jax.vmap(with_gradients(f), (0, None))(two(p), x),
-    "jvp": lambda f, *args: jax.jvp(f, args, args),
+TRANSFORMS = cases.TRANSFORMS | {
     "second derivative": lambda f, *args: jax.jvp(jax.grad(loss_of(f)), args, args),
-    "checkpoint": lambda f, *args: with_gradients(jax.checkpoint(f))(*args),
     "scan": in_a_scan,
 }
 

@@ -5,6 +5,7 @@ and its signature follows the plan. Control flow keeps its signature, so values 
 it through link nodes. A body that is called twice is in the graph twice.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from ...compat import Construct
 from ...kernels.dispatch import fused_op_of
 from ...kernels.fused import FusedOp
 from .dtypes import castable_dtype
-from .jaxpr_utils import equations_inside
+from .jaxpr_utils import equations_inside, variables_of
 from .regions import Region
 
 # The ops of the nodes that stand for no equation of their own.
@@ -231,6 +232,16 @@ def leaves_of(body: Body) -> Iterator[Node]:
             yield node
         for inner in node.bodies:
             yield from leaves_of(inner)
+
+
+def readers_in(body: Body) -> dict[Any, list[Node | None]]:
+    """The equations that read each variable of a jaxpr. None stands for the jaxpr's caller."""
+    readers: dict[Any, list[Node | None]] = collections.defaultdict(list)
+    for node in (*body.nodes, None):
+        atoms = node.eqn.invars if node else compat.jaxpr_of(body.program).outvars
+        for x in dict.fromkeys(variables_of(atoms)):
+            readers[x].append(node)
+    return readers
 
 
 def before_reshapes(x: Value) -> Value:

@@ -5,7 +5,6 @@
 The activation runs in the epilogue of `up`, and its gradient in that of the gradient of `down`.
 """
 
-import collections
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -20,16 +19,17 @@ from ...kernels.epilogue.dense import Dense
 from ...kernels.epilogue.job import Shape
 from ...kernels.fused import choose_kernel
 from ...kernels.rows.call import RowCall
+from ...kernels.rows.kernel import row_kernel_of
 from ..ir.constants import Constants
 from ..ir.costs import shape_of
-from ..ir.graph import Body, Node
+from ..ir.graph import Body, Node, readers_in
 from ..ir.jaxpr_utils import variables_of
 from . import projections
 from .gradient_dtypes import narrows_in_checkpoint
 from .planner import Planner
 
 Places = tuple[int, ...]  # Of some equations in their jaxpr.
-Readers = Mapping[Any, list[int | None]]  # None stands for the jaxpr's caller.
+Nodes = tuple[Node, ...]
 
 
 class Epilogue(NamedTuple):
@@ -41,43 +41,32 @@ class Epilogue(NamedTuple):
 
 
 def epilogues_in(planner: Planner, body: Body) -> Iterator[Epilogue]:
-    activations = [i for i, node in enumerate(body.nodes) if _can_join(planner, node)]
+    activations = [node for node in body.nodes if _can_join(planner, node)]
     if not activations:
         return
-    readers = _readers(body)
+    readers, places = readers_in(body), {node: i for i, node in enumerate(body.nodes)}
     free = dict(_dense_layers(planner, body, readers))
-    makers = {dense.result: places for places, dense in free.items()}
-    takers = {dense.operands[0]: places for places, dense in free.items()}
+    makers = {dense.result: nodes for nodes, dense in free.items()}
+    takers = {dense.operands[0]: nodes for nodes, dense in free.items()}
 
-    def take(places: Places | None, y: Any) -> Places:
+    def take(nodes: Nodes | None, y: Any) -> Places:
         """Between two activations, a matmul goes to the first."""
-        if places not in free or not _gains(free[places], y):
+        if nodes not in free or not _gains(free[nodes], y):
             return ()
-        del free[places]
-        return places
+        del free[nodes]
+        return tuple(places[node] for node in nodes)
 
-    for place in activations:
-        node = body.nodes[place]
+    for node in activations:
         (y,) = node.eqn.outvars
-        # The row kernel adds up the gradients of several readers, which saves more.
-        if len(readers[y]) != 1:
+        # The row kernel adds up the gradients of several uses, which saves more.
+        if sum(n.eqn.invars.count(y) if n else 1 for n in readers[y]) != 1:
             continue
-        own = [x for x in variables_of(node.eqn.invars) if readers[x] == [place]]
+        own = [x for x in variables_of(node.eqn.invars) if readers[x] == [node]]
         own = [] if _may_save_matmuls(node) else [x for x in own if shape_of(x) == shape_of(y)]
         up = next(filter(None, (take(makers.get(x), x) for x in own)), ())
         down = take(takers.get(y), y)
         if up or down:
-            yield Epilogue(up, place, down)
-
-
-def _readers(body: Body) -> Readers:
-    readers: dict[Any, list[int | None]] = collections.defaultdict(list)
-    for place, node in enumerate(body.nodes):
-        for x in variables_of(node.eqn.invars):
-            readers[x].append(place)
-    for y in variables_of(compat.jaxpr_of(body.program).outvars):
-        readers[y].append(None)
-    return readers
+            yield Epilogue(up, places[node], down)
 
 
 def _can_join(planner: Planner, node: Node) -> bool:
@@ -87,7 +76,7 @@ def _can_join(planner: Planner, node: Node) -> bool:
         return False
     # Inside a `shard_map`, the function's own numbers are operands too.
     is_fixed = [x.aval.size == 1 and Constants().scalar(x) is not None for x in node.inputs]
-    if not can_join(call.kernel, (i for i, fixed in enumerate(is_fixed) if not fixed)):
+    if not can_join(row_kernel_of(call.op), (i for i, fixed in enumerate(is_fixed) if not fixed)):
         return False
     (y,) = node.outputs
     matrices = (x for x in node.inputs if x.aval.shape == y.aval.shape)
@@ -98,21 +87,22 @@ def _can_join(planner: Planner, node: Node) -> bool:
     )
 
 
-def _dense_layers(planner: Planner, body: Body, readers: Readers) -> Iterator[tuple[Places, Dense]]:
-    for place, node in enumerate(body.nodes):
+def _dense_layers(
+    planner: Planner, body: Body, readers: Mapping[Any, list[Node | None]]
+) -> Iterator[tuple[Nodes, Dense]]:
+    for node in body.nodes:
         if node.op != "dot_general" or any(isinstance(x, Literal) for x in node.eqn.invars):
             continue
         if projections.is_one_of_several(node) or projections.takes_bias(planner, node):
             continue
-        spellings: list[Places] = [(place,)]
+        spellings: list[Nodes] = [(node,)]
         match readers[node.eqn.outvars[0]]:
-            case [int(reader)] if body.nodes[reader].op == "transpose":
-                spellings.insert(0, (place, reader))
-        for places in spellings:
-            nodes = [body.nodes[i] for i in places]
+            case [Node(op="transpose") as reader]:
+                spellings.insert(0, (node, reader))
+        for nodes in spellings:
             dense = Dense(*(each.eqn for each in nodes))
             if dense.is_valid and all(_is_plain(planner, each) for each in nodes):
-                yield places, dense
+                yield nodes, dense
                 break
 
 

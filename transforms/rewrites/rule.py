@@ -1,6 +1,5 @@
 """What a rewrite rule is given, what it gives back, and the checks that all rules make."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -13,8 +12,8 @@ from ...kernels.fused import FusedOp
 from ...policy import Policy
 from ..ir.constants import Constants
 from ..ir.costs import LARGE, is_large
-from ..ir.graph import Body, Graph, Node, Value, live_nodes
-from ..ir.jaxpr_utils import is_plain_call, variables_of
+from ..ir.graph import Body, Graph, Node, Value, live_nodes, readers_in
+from ..ir.jaxpr_utils import is_plain_call
 from ..ir.regions import in_scope
 from ..planning.cpu_placement import cause_to_move
 
@@ -118,13 +117,7 @@ class MatchContext:
 
     @functools.cached_property
     def readers(self) -> dict[Any, list[Node | None]]:
-        """The equations that read each variable. None stands for the jaxpr's caller."""
-        readers: dict[Any, list[Node | None]] = collections.defaultdict(list)
-        for node in (*self.body.nodes, None):
-            atoms = node.eqn.invars if node else compat.jaxpr_of(self.body.program).outvars
-            for x in dict.fromkeys(variables_of(atoms)):
-                readers[x].append(node)
-        return readers
+        return readers_in(self.body)
 
 
 # Gives None for an equation that is not what the rule looks for.

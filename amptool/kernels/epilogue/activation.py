@@ -14,7 +14,7 @@ from .. import sharding
 from ..formula import F32, Formula
 from ..fused import Arrays, FusedOp, Kernel, Splits
 from ..rows.formulas import MATRIX, REDUCTIONS, ROWS, SUM, extent_of, reduction, steps_of
-from ..rows.kernel import RowKernel
+from ..rows.kernel import RowKernel, row_kernel_of
 from .gates import cheapened
 from .job import Job, Shape
 
@@ -66,9 +66,7 @@ class _Joined(Kernel):
 
     @property
     def rows(self) -> RowKernel:
-        (kernel,) = self.activation.kernels
-        assert isinstance(kernel, RowKernel)
-        return kernel
+        return row_kernel_of(self.activation)
 
     def obstacle(self, op: FusedOp, capability: float) -> str | None:
         return self.rows.obstacle(self.activation, capability)

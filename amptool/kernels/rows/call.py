@@ -9,7 +9,7 @@ from ... import compat
 from ...compat import Program
 from .. import dispatch
 from ..fused import FusedOp
-from .kernel import RowKernel
+from .kernel import row_kernel_of
 
 Plan = Callable[[Program], Program]
 
@@ -24,18 +24,12 @@ class RowCall:
 
     op: FusedOp
 
-    @property
-    def kernel(self) -> RowKernel:
-        (kernel,) = self.op.kernels
-        assert isinstance(kernel, RowKernel)
-        return kernel
-
     def planned(self, plan: Plan, copies: Sequence[int]) -> FusedOp:
         sources = tuple(i for i, count in enumerate(copies) for _ in range(count))
         return dataclasses.replace(
             self.op,
             reference=compat.with_outputs(plan(self.op.reference), sources),
-            kernels=(self.kernel.with_results(sources),),
+            kernels=(row_kernel_of(self.op).with_results(sources),),
             labels=(*self.op.operand_labels, *(self.op.result_labels[i] for i in sources)),
         )
 

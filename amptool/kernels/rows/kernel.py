@@ -100,6 +100,12 @@ class RowKernel(Kernel):
         return RowKernel(self.operands, results, tuple(leaves), gradients, self.whole)
 
 
+def row_kernel_of(op: FusedOp) -> RowKernel:
+    (kernel,) = op.kernels
+    assert isinstance(kernel, RowKernel)
+    return kernel
+
+
 def read_kernel(program: compat.Program, frame: Frame) -> tuple[RowKernel, tuple[Labels, ...]]:
     """The kernel for a program, and its op's labels. Raises `Unreadable` if there can be none."""
     types = [*program.in_avals, *program.out_avals]
